@@ -1,0 +1,130 @@
+"""From a name to a revision, by asking the source. Nothing is listed before it is asked for."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+from typing import TypeVar
+
+from . import formats
+from .contract.errors import BadRequest, InvalidModel, ModelNotFound
+from .layout import Layout
+from .repository import find_at, find_in_repository, list_names
+from .revision import Revision
+from .sources.base import RemoteSource, Source
+from .sources.local import LocalSource, reading
+
+T = TypeVar("T")
+
+_MAX_REJECTED = 10_000
+
+
+@dataclass(frozen=True)
+class Resolution:
+    revision: Revision
+    versions: list[int]
+    passed_over: InvalidModel | None  # why a higher version is not the latest
+
+
+class Catalog:
+    def __init__(
+        self,
+        repository: Source | None,
+        named: Mapping[str, Source],
+        name_depth: int = 1,
+        ready_file: str | None = None,
+    ) -> None:
+        self.named = named
+        self._repository, self._depth, self._ready_file = repository, name_depth, ready_file
+        self._rejected: dict[str, str] = {}  # by snapshot id; a plain dict, as threads read it
+        # Apart, so that a stalled bucket cannot hold up a local model.
+        self._remote_threads = ThreadPoolExecutor(32, "list")
+        self._local_threads = ThreadPoolExecutor(8, "scan")
+
+    def source_of(self, name: str) -> Source | None:
+        """Where the name leads, as far as that is known without asking."""
+        if name in self.named:
+            return self.named[name]
+        if self._repository and name.count("/") + 1 == self._depth:
+            return self._repository.child(name)
+        return None
+
+    def leads_to(self, name: str, key: str) -> bool:
+        """Whether the name can stand for the source with this key, under today's settings."""
+        if (source := self.source_of(name)) is None:
+            return False
+        by_stem = name not in self.named and formats.model_stem(key) == source.key
+        return by_stem or key == source.key
+
+    async def resolve(self, name: str, version: int | None) -> Resolution:
+        source = self.source_of(name)
+        if source is None:
+            raise self._unknown(name)
+        return await self._ask(source, lambda: self._choose(self._find(name, source), version))
+
+    def reject(self, revision: Revision, error: InvalidModel) -> None:
+        """Notes a flaw that showed only in the files. A mended upload is another revision."""
+        self._rejected[revision.snapshot_id] = str(error)
+        if len(self._rejected) > _MAX_REJECTED:
+            del self._rejected[next(iter(self._rejected))]
+
+    async def names(self) -> tuple[set[str], str | None]:
+        """All that may be models, and a notice if the repository looks like none."""
+        if (repository := self._repository) is None:
+            return set(self.named), None
+        names, notice = await self._ask(repository, lambda: list_names(repository, self._depth))
+        return names | set(self.named), notice
+
+    async def _ask(self, source: Source, question: Callable[[], T]) -> T:
+        threads = self._remote_threads if isinstance(source, RemoteSource) else self._local_threads
+        return await asyncio.get_running_loop().run_in_executor(threads, question)
+
+    def _unknown(self, name: str) -> ModelNotFound | BadRequest:
+        if self._repository is None:
+            known = ", ".join(islice(self.named, 10))
+            return ModelNotFound(f"there is no model {name!r}: the names include {known}")
+        return BadRequest(
+            f"{name!r} is not a name of {self._depth} part(s), as the names here are: "
+            "--name-depth sets how many folders a name spans"
+        )
+
+    def _find(self, name: str, source: Source) -> Layout:
+        if self._repository and name not in self.named:
+            return find_in_repository(self._repository, name)
+        return find_at(source)
+
+    def _choose(self, layout: Layout, version: int | None) -> Resolution:
+        flaw: InvalidModel | None = None
+        for revision in layout.candidates(version):
+            _check_servable(revision)
+            try:
+                self._check_complete(revision)
+            except InvalidModel as error:
+                flaw = flaw or error
+            else:
+                return Resolution(revision, layout.versions, flaw)
+        raise flaw or ModelNotFound(f"the version folders of {layout.source} are empty: fill one")
+
+    def _check_complete(self, revision: Revision) -> None:
+        if rejected := self._rejected.get(revision.snapshot_id):
+            raise InvalidModel(rejected)
+        missing = formats.missing_file(revision.own_paths)
+        if self._ready_file and not revision.is_one_file:
+            missing = missing if self._ready_file in revision.own_paths else self._ready_file
+        if missing:
+            raise revision.incomplete(f"{missing!r} is missing")
+        if isinstance(revision.root, LocalSource):  # A remote one is checked once it is here.
+            with reading(revision.root.path):
+                revision.check_contents(revision.root.path)
+
+
+def _check_servable(revision: Revision) -> None:
+    """Flaws that no further upload mends, so no lower version is served in their place."""
+    if isinstance(revision.source, RemoteSource):
+        revision.check_paths()
+    if revision.format == "archive":
+        raise InvalidModel(
+            f"{revision} is an archive, and modelshelf does not unpack those: "
+            "store the unpacked files instead"
+        )

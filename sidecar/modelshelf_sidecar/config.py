@@ -1,0 +1,217 @@
+"""The sidecar's settings. A flag beats a variable, and a variable beats the file."""
+
+import difflib
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .contract.addresses import (
+    DEFAULT_ADDRESS,
+    Address,
+    TcpAddress,
+    is_loopback,
+    parse_address,
+    read_token,
+)
+from .contract.errors import BadRequest
+from .contract.locations import Location, check_apart, parse_location, parse_path
+from .contract.names import parse_name
+from .contract.owner import default_cache_dir
+from .contract.sizes import Size, parse_size
+
+MAX_CONFIG_BYTES = 16 << 20
+MAX_NAME_DEPTH = 8
+
+Text = str | list[str]
+
+
+@dataclass(frozen=True)
+class Settings:
+    models: Location | None = None
+    model: Mapping[str, Location] = field(default_factory=dict)
+    name_depth: int = 1
+    cache_dir: Path = field(default_factory=lambda: default_cache_dir("sidecar"))
+    disk_budget: Size | None = None
+    listen: Address = field(default_factory=lambda: parse_address(DEFAULT_ADDRESS))
+    token_file: Path | None = None
+    ops_listen: Address | None = None
+    ready_file: str | None = None
+    preload: tuple[str, ...] = ()
+
+    def token(self) -> str | None:
+        return read_token(self.token_file) if self.token_file else None
+
+
+@dataclass(frozen=True)
+class Option:
+    """One setting, from which its flag, its variable and its key all follow."""
+
+    key: str
+    metavar: str
+    help: str
+    parse: Callable[[Any, Path], object]  # from its text, and the folder that paths start at
+    repeated: bool = False
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.key.replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        return f"MODELSHELF_{self.key.upper()}"
+
+
+def _named_models(pairs: list[str], base: Path) -> dict[str, Location]:
+    models: dict[str, Location] = {}
+    for pair in pairs:
+        name, equals, address = pair.partition("=")
+        if not equals or "://" in name:
+            raise BadRequest("each model needs a name: write NAME=URI, such as churn=s3://b/churn")
+        name, location = parse_name(name.strip()), parse_location(address, base)
+        if models.setdefault(name, location) != location:
+            raise BadRequest(f"{name!r} is given twice, with different addresses: keep one")
+    return models
+
+
+def _name_depth(text: str, _: Path) -> int:
+    if text.strip() not in map(str, range(1, MAX_NAME_DEPTH + 1)):
+        raise BadRequest(f"{text!r:.40} is not a whole number from 1 to {MAX_NAME_DEPTH}")
+    return int(text)
+
+
+def _file_name(text: str, _: Path) -> str:
+    if (name := text.strip()) in ("", ".", "..") or "/" in name:
+        raise BadRequest(f"{text!r:.80} is not a plain file name, such as _SUCCESS")
+    return name
+
+
+OPTIONS = (
+    Option("models", "URI", "a repository: a folder or S3 prefix of models", parse_location),
+    Option("model", "NAME=URI", "one model by name; beats --models", _named_models, repeated=True),
+    Option("name_depth", "N", "how many folders a name spans (default: 1)", _name_depth),
+    Option("cache_dir", "DIR", "the cache folder (default: in the user's)", parse_path),
+    Option(
+        "disk_budget",
+        "SIZE",
+        "such as 20GiB, or 80% of the volume (default: half of the space it can have)",
+        lambda text, _: parse_size(text),
+    ),
+    Option(
+        "listen", "ADDRESS", f"HOST:PORT or unix:PATH (default: {DEFAULT_ADDRESS})", parse_address
+    ),
+    Option("token_file", "FILE", "holds the token that callers must send", parse_path),
+    Option("ops_listen", "ADDRESS", "serves only the probes, without a token", parse_address),
+    Option("ready_file", "NAME", "a version is complete only with this file in it", _file_name),
+    Option(
+        "preload",
+        "NAME",
+        "a model to fetch before /readyz says yes",
+        lambda names, _: tuple(parse_name(name.strip()) for name in names),
+        repeated=True,
+    ),
+)
+_BY_KEY = {option.key: option for option in OPTIONS}
+
+
+def load_settings(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
+    """`flags` has the options' keys and "config"; a value of None is one not given."""
+    config = flags.get("config") or environ.get("MODELSHELF_CONFIG", "").strip()
+    path = parse_path(config) if config else Path()
+    in_file = _read_file(path) if config else {}
+    values: dict[str, Any] = {}
+    for option in OPTIONS:
+        text: Text
+        if flags.get(option.key) is not None:
+            origin, text, base = option.flag, flags[option.key], Path()
+        elif environ.get(option.variable, "").strip():
+            origin, text, base = option.variable, environ[option.variable], Path()
+        elif option.key in in_file:
+            origin, text, base = f"{path}: {option.key}", in_file[option.key], path.parent
+        else:
+            continue
+        if option.repeated and isinstance(text, str):
+            text = [item for item in re.split(r"[,\r\n]", text) if item.strip()]
+        try:
+            values[option.key] = option.parse(text, base)
+        except BadRequest as error:
+            raise BadRequest(f"{origin}: {error}") from None
+    return _checked(Settings(**values))
+
+
+def _checked(settings: Settings) -> Settings:
+    if settings.models is None and not settings.model:
+        raise BadRequest("there are no models to serve: give --models URI, or --model NAME=URI")
+    listen = settings.listen
+    if isinstance(listen, TcpAddress) and not is_loopback(listen.host) and not settings.token_file:
+        raise BadRequest(
+            f"other machines can reach {listen}, so it needs a token: "
+            "give --token-file FILE, or listen on 127.0.0.1"
+        )
+    check_apart(settings.cache_dir, filter(None, (settings.models, *settings.model.values())))
+    return settings
+
+
+def _read_file(path: Path) -> dict[str, Text]:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MAX_CONFIG_BYTES + 1)
+        if len(content) > MAX_CONFIG_BYTES:
+            raise BadRequest(f"it is over {MAX_CONFIG_BYTES >> 20} MiB: is it the right file?")
+        # Nodes, not values: YAML would turn the names `007` and `no` into 7 and False.
+        return _settings_in(yaml.compose(content, yaml.SafeLoader))
+    except OSError as error:
+        raise BadRequest(f"cannot read the config file {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise BadRequest(f"{path}: line {line} is not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, RecursionError):
+        raise BadRequest(f"{path} is not YAML text of plain settings: save it as UTF-8") from None
+    except BadRequest as error:
+        raise BadRequest(f"{path}: {error}") from None
+
+
+def _settings_in(document: yaml.Node | None) -> dict[str, Text]:
+    if document is None or _is_null(document):
+        return {}
+    if not isinstance(document, yaml.MappingNode):
+        raise BadRequest("it must hold lines of `key: value`, such as `disk_budget: 20GiB`")
+    settings: dict[str, Text] = {}
+    for key_node, node in document.value:
+        key = re.sub(r"[- ]", "_", _scalar(key_node).strip().lower())
+        if key not in _BY_KEY:
+            close = difflib.get_close_matches(key, _BY_KEY, n=1)
+            advice = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(_BY_KEY)}"
+            raise BadRequest(f"{_line(key_node)}: there is no setting {key!r:.40}; {advice}")
+        if key in settings:
+            raise BadRequest(f"{_line(key_node)}: {key} is set twice: keep one")
+        if not _is_null(node):
+            settings[key] = _text(key, node)
+    return settings
+
+
+def _text(key: str, node: yaml.Node) -> Text:
+    if key == "model" and isinstance(node, yaml.MappingNode):
+        return [f"{_scalar(name)}={_scalar(address)}" for name, address in node.value]
+    if _BY_KEY[key].repeated and isinstance(node, yaml.SequenceNode):
+        return [_scalar(item) for item in node.value if not _is_null(item)]
+    if key == "models" and not isinstance(node, yaml.ScalarNode):
+        raise BadRequest(f"{_line(node)}: models is one address; put named models under `model`")
+    return _scalar(node)
+
+
+def _scalar(node: yaml.Node) -> str:
+    if not isinstance(node, yaml.ScalarNode):
+        raise BadRequest(f"{_line(node)}: write one value here, not a list or a mapping")
+    return str(node.value)
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return node.tag == "tag:yaml.org,2002:null"
+
+
+def _line(node: yaml.Node) -> str:
+    return f"line {node.start_mark.line + 1}"

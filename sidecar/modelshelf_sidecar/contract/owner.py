@@ -1,0 +1,32 @@
+"""The note by which the sidecar that owns a cache folder tells other processes about itself."""
+
+import json
+from pathlib import Path
+from typing import TypedDict
+
+import platformdirs
+
+OWNER_FILE = "owner.json"
+SOCKET_FILE = "sidecar.sock"
+STARTED = "started"  # what an embedded sidecar prints for the process that starts it
+
+
+class Owner(TypedDict):
+    pid: int
+    address: str
+    budget: int
+    # An embedded sidecar's sources, as a digest. None when `modelshelf serve` started it.
+    embedded: str | None
+
+
+def read_owner(cache_dir: Path) -> Owner | None:
+    """The last owner's note. That it is still alive shows only by connecting."""
+    try:
+        owner: Owner = json.loads((cache_dir / OWNER_FILE).read_bytes())
+    except (OSError, ValueError):
+        return None
+    return owner if isinstance(owner, dict) and owner.keys() >= Owner.__required_keys__ else None
+
+
+def default_cache_dir(name: str) -> Path:
+    return platformdirs.user_cache_path("modelshelf") / name

@@ -1,0 +1,114 @@
+"""Tells a model's format from its file names, and whether all of it is there."""
+
+import json
+import posixpath
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from .contract.errors import InvalidModel
+
+MAX_HEADER_BYTES = 100_000_000  # The safetensors format's own limit; indexes get the same.
+
+_ARCHIVES = (".tar.gz", ".tgz", ".tar", ".zip", ".mar")
+# In order of precedence, for a folder that holds several.
+_BY_SUFFIX = {
+    ".onnx": "onnx",
+    ".pt2": "torch",
+    ".pt": "torch",
+    ".pth": "torch",
+    ".safetensors": "safetensors",
+    ".gguf": "gguf",
+    ".keras": "keras",
+    ".h5": "keras",
+    ".tflite": "tflite",
+    ".plan": "tensorrt",
+    ".ubj": "xgboost",
+    ".bst": "xgboost",
+    ".skops": "sklearn",
+    ".joblib": "sklearn",
+    ".pkl": "pickle",
+    **dict.fromkeys(_ARCHIVES, "archive"),
+}
+_TRANSFORMERS_WEIGHTS = re.compile(r"(model|pytorch_model)\b.*\.(safetensors|bin)(\.index\.json)?")
+_WEIGHT_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.safetensors")
+_VARIABLE_SHARD = re.compile(r"variables/variables\.data-\d{5}-of-(\d{5})")
+
+
+def model_stem(file_name: str) -> str | None:
+    """`churn` for `churn.onnx`; None for a file that is no model by itself."""
+    for suffix in _BY_SUFFIX:
+        if file_name.lower().endswith(suffix):
+            return file_name[: -len(suffix)]
+    return None
+
+
+def detect(paths: Collection[str]) -> str | None:
+    """The format of the model that consists of these relative paths."""
+    top = [path for path in paths if "/" not in path and not path.startswith(".")]
+    if "config.json" in top and any(map(_TRANSFORMERS_WEIGHTS.fullmatch, top)):
+        return "transformers"
+    if "saved_model.pb" in top or "variables/variables.index" in paths:
+        return "savedmodel"
+    if "MAR-INF/MANIFEST.json" in paths:
+        return "torchserve"
+    for suffix, name in _BY_SUFFIX.items():
+        if any(path.lower().endswith(suffix) for path in top) and (
+            name != "archive" or len(top) == 1
+        ):
+            return name
+    return "python" if "model.py" in top else None
+
+
+def missing_file(paths: Collection[str]) -> str | None:
+    """A file that the names of the others show must be there too."""
+    needed: set[str] = set()
+    if detect(paths) == "savedmodel":
+        shards = {int(m[1]) for m in map(_VARIABLE_SHARD.fullmatch, paths) if m} or {1}
+        needed |= {"saved_model.pb", "variables/variables.index"}
+        needed |= {f"variables/variables.data-{i:05}-of-{n:05}" for n in shards for i in range(n)}
+    for stem, count in {m.groups() for m in map(_WEIGHT_SHARD.fullmatch, paths) if m}:
+        # transformers counts shards from 1, and some other writers from 0.
+        first = 0 if f"{stem}-00000-of-{count}.safetensors" in paths else 1
+        needed |= {f"{stem}-{first + i:05}-of-{count}.safetensors" for i in range(int(count))}
+        if stem == "model":
+            needed.add("model.safetensors.index.json")
+    return min(needed.difference(paths), default=None)
+
+
+def check_contents(folder: Path, paths: Collection[str]) -> None:
+    """Raises InvalidModel if a file's own header shows that the model is cut short."""
+    for path in paths:
+        if posixpath.basename(path).startswith("."):
+            continue
+        try:
+            if path.endswith(".safetensors"):
+                _check_safetensors(folder, path)
+            elif path.endswith(".safetensors.index.json"):
+                _check_index(folder, path, paths)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise InvalidModel(f"{path!r} is not in the format that its name says") from None
+
+
+def _check_safetensors(folder: Path, path: str) -> None:
+    size = (folder / path).stat().st_size
+    with open(folder / path, "rb") as file:
+        start = file.read(8)
+        if start == b"version ":
+            raise InvalidModel(f"{path!r} is a Git LFS pointer, not weights (run `git lfs pull`)")
+        header_size = int.from_bytes(start, "little")
+        if header_size > MAX_HEADER_BYTES:
+            raise ValueError(header_size)
+        tensors = json.loads(file.read(header_size))
+    tensors.pop("__metadata__", None)
+    expected = 8 + header_size + max((t["data_offsets"][1] for t in tensors.values()), default=0)
+    if size != expected:
+        raise InvalidModel(f"{path!r} has {size} bytes, and its header says {expected}")
+
+
+def _check_index(folder: Path, path: str, paths: Collection[str]) -> None:
+    with open(folder / path, "rb") as file:
+        shards = set(json.loads(file.read(MAX_HEADER_BYTES))["weight_map"].values())
+    for shard in sorted(shards):
+        if posixpath.join(posixpath.dirname(path), shard) not in paths:
+            raise InvalidModel(f"{path!r} names {shard!r:.200}, which is missing")

@@ -1,0 +1,148 @@
+"""What is on this machine: which snapshot answers for a name and version, and who holds it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from .snapshot import Snapshot
+from .store.snapshots import Mark, is_locked
+
+
+@dataclass(eq=False, slots=True)
+class Model:
+    """One source. Several names can lead to it: `churn` and `churn.onnx`, say."""
+
+    names: set[str] = field(default_factory=set)
+    snapshots: list[Snapshot] = field(default_factory=list)
+    current: dict[int, Snapshot] = field(default_factory=dict)  # by version
+    latest: Snapshot | None = None
+    # When the source was asked, for each version and for the latest (None).
+    as_of: dict[int | None, float] = field(default_factory=dict)
+
+    def serving(self, version: int | None) -> Snapshot | None:
+        return self.latest if version is None else self.current.get(version)
+
+    def is_news(self, version: int | None, asked_at: float) -> bool:
+        """False for a slow fetch that a later answer has overtaken."""
+        self.as_of[version] = max(asked_at, self.as_of.get(version, asked_at))
+        return self.as_of[version] == asked_at
+
+
+class Inventory:
+    def __init__(self) -> None:
+        self.snapshots: dict[str, Snapshot] = {}
+        self.by_name: dict[str, Model] = {}
+        self.by_source: dict[str, Model] = {}
+        self.stale: set[Snapshot] = set()  # They answer for nothing, and go once they are idle.
+        self.pinned: set[str] = set()
+        self.models_present = 0
+        self._holders: defaultdict[str, Counter[str]] = defaultdict(Counter)
+
+    def name(self, name: str, source: str) -> Model:
+        if earlier := self.by_name.get(name):
+            earlier.names.discard(name)
+        model = self.by_name[name] = self._model(source)
+        model.names.add(name)
+        return model
+
+    def add(self, snapshot: Snapshot, marks: frozenset[Mark] = frozenset()) -> None:
+        model = self._model(snapshot.source)
+        self.snapshots[snapshot.id] = snapshot
+        self.models_present += not model.snapshots
+        model.snapshots.append(snapshot)
+        if Mark.CURRENT in marks and snapshot.version not in model.current:
+            model.current[snapshot.version] = snapshot
+        else:
+            self.stale.add(snapshot)
+        if Mark.LATEST in marks:
+            model.latest = snapshot
+            self._make_current(model, snapshot)
+
+    def remove(self, snapshot: Snapshot) -> None:
+        model = self.by_source[snapshot.source]
+        self.withdraw(snapshot, on_disk=False)
+        self.stale.remove(snapshot)
+        model.snapshots.remove(snapshot)
+        self.models_present -= not model.snapshots
+        del self.snapshots[snapshot.id]
+
+    def has(self, snapshot: Snapshot) -> bool:
+        return self.snapshots.get(snapshot.id) is snapshot
+
+    def adopt(self, snapshot: Snapshot, asked_at: float, as_latest: bool) -> None:
+        """Lets the snapshot answer from now on, in place of the one that did."""
+        model = self.by_source[snapshot.source]
+        if model.is_news(snapshot.version, asked_at):
+            self._make_current(model, snapshot)
+        latest = model.latest
+        if as_latest and model.is_news(None, asked_at):
+            latest = snapshot
+        latest = latest and model.current.get(latest.version)
+        if latest is not model.latest:
+            _move(Mark.LATEST, model.latest, latest)
+            model.latest = latest
+
+    def withdraw(self, snapshot: Snapshot, on_disk: bool = True) -> None:
+        """Lets the snapshot answer no more."""
+        model = self.by_source[snapshot.source]
+        if model.latest is snapshot:
+            model.latest = None
+        if model.current.get(snapshot.version) is snapshot:
+            del model.current[snapshot.version]
+        self.stale.add(snapshot)
+        if on_disk:
+            _move(Mark.LATEST, snapshot, None)
+            _move(Mark.CURRENT, snapshot, None)
+
+    def hold(self, snapshot_id: str, holder: str) -> None:
+        self._holders[snapshot_id][holder] += 1
+
+    def let_go(self, snapshot_id: str, holder: str) -> None:
+        holders = self._holders[snapshot_id]
+        holders[holder] -= 1
+        if not holders[holder]:
+            del holders[holder]
+        if not holders:
+            del self._holders[snapshot_id]
+
+    @contextmanager
+    def holding(self, snapshot: Snapshot | None) -> Iterator[None]:
+        """A hold of the sidecar's own, for the length of some work."""
+        if snapshot:
+            self.hold(snapshot.id, "sidecar")
+        try:
+            yield
+        finally:
+            if snapshot:
+                self.let_go(snapshot.id, "sidecar")
+
+    def holders(self, snapshot: Snapshot) -> Iterator[str]:
+        """Lazy, with the one that takes a system call last."""
+        model = self.by_source[snapshot.source]
+        if model.latest is snapshot and not self.pinned.isdisjoint(model.names):
+            yield "pin"
+        yield from self._holders.get(snapshot.id, ())
+        if snapshot.folder and is_locked(snapshot.folder):
+            yield "process"
+
+    def is_idle(self, snapshot: Snapshot) -> bool:
+        return not any(self.holders(snapshot))
+
+    def _model(self, source: str) -> Model:
+        if source not in self.by_source:
+            self.by_source[source] = Model()
+        return self.by_source[source]
+
+    def _make_current(self, model: Model, snapshot: Snapshot) -> None:
+        if (earlier := model.current.get(snapshot.version)) is snapshot:
+            return
+        _move(Mark.CURRENT, earlier, snapshot)
+        model.current[snapshot.version] = snapshot
+        self.stale.discard(snapshot)
+        if earlier:
+            self.stale.add(earlier)
+
+
+def _move(mark: Mark, old: Snapshot | None, new: Snapshot | None) -> None:
+    mark.move(old.folder if old else None, new.folder if new else None)

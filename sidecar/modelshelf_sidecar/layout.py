@@ -1,0 +1,113 @@
+"""Reads a model's folder: which versions it has, and which one is the latest."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Self
+
+from . import formats
+from .contract.errors import InvalidModel, ModelNotFound
+from .contract.names import version_number
+from .listing import Listing, WholeListing, list_folder
+from .revision import Revision
+from .sources.base import File, Source
+from .sources.retry import retrying
+
+_MAX_LATEST_BYTES = 256
+_DOTTED = re.compile(r"v?\d+(\.\d+)+", re.ASCII | re.IGNORECASE)
+
+
+class Layout:
+    """What one source held when it was listed."""
+
+    def __init__(self, source: Source, root: Source, listing: Listing) -> None:
+        self.source, self._root, self._listing = source, root, listing
+        self._folders = self._version_folders()
+
+    @classmethod
+    def of_folder(cls, source: Source) -> Self | None:
+        listing = list_folder(source)
+        return cls(source, source, listing) if listing.has_content("") else None
+
+    @classmethod
+    def of_file(cls, parent: Source, file: File) -> Self:
+        return cls(parent.child(file.path), parent, WholeListing([file]))
+
+    @property
+    def versions(self) -> list[int]:
+        return sorted(self._folders) or [1]
+
+    def candidates(self, version: int | None) -> Iterator[Revision]:
+        """The revisions that may answer for a version, or for the latest, the best first."""
+        if version is None:
+            version = self._named_latest()
+        if version is not None and not self._has(version):
+            raise ModelNotFound(f"{self.source} has no version {version}: {self._choices()}")
+        numbers = reversed(self.versions) if version is None else [version]
+        return (self._revision(number) for number in numbers if self._has(number))
+
+    def _has(self, version: int) -> bool:
+        if not self._folders:
+            return version == 1
+        return version in self._folders and self._listing.has_content(self._folders[version])
+
+    def _choices(self) -> str:
+        highest = ", ".join(self._folders.get(number, "1") for number in self.versions[-10:])
+        return f"choose one of {'…, ' if len(self.versions) > 10 else ''}{highest}"
+
+    def _revision(self, version: int) -> Revision:
+        if self._folders:
+            entry = self._folders[version]
+            beside = [file for file in self._listing.files if not _is_latest_file(file)]
+            files = [*beside, *self._listing.below(entry)]
+        else:
+            files = self._listing.below("")
+            entry = "" if self._root is self.source else files[0].path
+        return Revision(self.source, version, self._root, entry, _without_folder_markers(files))
+
+    def _version_folders(self) -> dict[int, str]:
+        spellings = defaultdict(list)
+        for folder in self._listing.folders:
+            if (number := version_number(folder)) is not None:
+                spellings[number].append(folder)
+        for number, folders in spellings.items():
+            if len(folders) > 1:
+                folders[:] = list(filter(self._listing.has_content, folders)) or folders[:1]
+            if len(folders) > 1:
+                raise InvalidModel(
+                    f"the folders {' and '.join(map(repr, folders))} in {self.source} "
+                    f"are each version {number}: keep only one"
+                )
+        dotted = list(filter(_DOTTED.fullmatch, self._listing.folders))
+        if dotted and not spellings and not formats.detect([f.path for f in self._listing.files]):
+            raise InvalidModel(
+                f"folders like {dotted[0]!r} in {self.source} are not versions: "
+                "name them with a whole number (7, 007, v7) or a date (2025-06-01)"
+            )
+        return {number: folders[0] for number, folders in spellings.items()}
+
+    def _named_latest(self) -> int | None:
+        file = min(filter(_is_latest_file, self._listing.files), default=None)
+        if file is None or not self._folders:
+            return None
+        size = min(file.size, _MAX_LATEST_BYTES)
+        content = retrying(lambda: b"".join(self.source.read(file, 0, size))) if size else b""
+        named = content.decode("utf-8-sig", "replace").strip().strip("\"'/")
+        number = version_number(named)
+        if number is None or not self._has(number):
+            # Falling back to the highest would undo the rollback that the file was meant to be.
+            raise InvalidModel(
+                f"{self.source.child(file.path)} says {named!r:.80}, which is no version there: "
+                f"{self._choices()}, and write it as UTF-8 text"
+            )
+        return number
+
+
+def _without_folder_markers(files: list[File]) -> tuple[File, ...]:
+    """Some tools write an empty key `a` to stand for the folder `a/`."""
+    folders = {f.path[: slash.start()] for f in files for slash in re.finditer("/", f.path)}
+    return tuple(file for file in files if file.size or file.path not in folders)
+
+
+def _is_latest_file(file: File) -> bool:
+    return file.path.upper() == "LATEST"

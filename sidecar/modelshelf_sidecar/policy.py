@@ -1,0 +1,21 @@
+"""The order in which snapshots give way. Sizes and holds are not its business."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+
+
+class LeastRecentlyUsed:
+    def __init__(self) -> None:
+        # Not cachetools.LRUCache, which shows its order only by removing from it.
+        self._order: OrderedDict[str, None] = OrderedDict()
+
+    def use(self, key: str) -> None:
+        self._order[key] = None
+        self._order.move_to_end(key)
+
+    def forget(self, key: str) -> None:
+        del self._order[key]
+
+    def __iter__(self) -> Iterator[str]:
+        """The first to go comes first."""
+        return iter(self._order)

@@ -1,0 +1,136 @@
+"""What the sidecar says about itself and its models."""
+
+import time
+from bisect import bisect_right
+
+from cachetools import TTLCache
+
+from .contract.errors import BadRequest, ModelNotFound, ModelShelfError
+from .contract.wire import ModelPage, ModelStatus, State, Stats, problem
+from .inventory import Model
+from .shelf import Shelf
+from .tasks import for_each
+
+_PAGING_SECONDS = 300
+
+
+class Reports:
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf = shelf
+        # The repository's names, kept between the pages of one listing.
+        self._listed: TTLCache[None, tuple[list[str], str | None]] = TTLCache(1, _PAGING_SECONDS)
+
+    def stats(self) -> Stats:
+        shelf = self._shelf
+        return {
+            "disk": shelf.cache.disk_stats(),
+            "hits": shelf.hits,
+            "misses": shelf.misses,
+            "evictions": shelf.cache.evictions,
+            "fetches": shelf.fetcher.completed,
+            "bytes_fetched": shelf.fetcher.meter.bytes,
+            "models": shelf.inventory.models_present,
+            "leases": len(shelf.leases),
+            "pins": len(shelf.inventory.pinned),
+            "refresh_blocked": sum(bool(model.latest) for model in shelf.resolver.refresh_blocked),
+        }
+
+    async def model(self, name: str) -> ModelStatus:
+        """Asks the source only about a name that is new to the sidecar."""
+        shelf = self._shelf
+        known = shelf.resolver.model(name) or name in shelf.resolver.checks
+        if known or name in shelf.fetcher.running:
+            return self._status(name)
+        return await self._status_at_source(name)
+
+    async def page(self, everything: bool, after: str, limit: int) -> ModelPage:
+        names, notice = await self._all_names(after) if everything else (self._known_names(), None)
+        start = bisect_right(names, after)
+        wanted = names[start : start + limit]
+        statuses: dict[str, ModelStatus] = {}
+
+        async def describe(name: str) -> None:
+            if not everything:
+                statuses[name] = self._status(name)
+                return
+            try:
+                statuses[name] = await self._status_at_source(name)
+            except ModelNotFound:
+                if name in self._shelf.catalog.named:  # Otherwise it is an empty folder.
+                    statuses[name] = self._status(name)
+
+        await for_each(wanted, describe, at_once=16)
+        return {
+            "models": [statuses[name] for name in wanted if name in statuses],
+            "next": wanted[-1] if start + limit < len(names) else None,
+            "notice": notice,
+        }
+
+    def _known_names(self) -> list[str]:
+        shelf, inventory = self._shelf, self._shelf.inventory
+        return sorted(
+            {*shelf.catalog.named, *inventory.by_name, *inventory.pinned, *shelf.fetcher.running}
+        )
+
+    async def _all_names(self, after: str) -> tuple[list[str], str | None]:
+        if not after or (listed := self._listed.get(None)) is None:
+            names, notice = await self._shelf.catalog.names()
+            listed = self._listed[None] = sorted(names), notice
+        return listed
+
+    async def _status_at_source(self, name: str) -> ModelStatus:
+        try:
+            found = await self._shelf.catalog.resolve(name, None)
+        except (ModelNotFound, BadRequest):
+            raise
+        except ModelShelfError as error:
+            status = self._status(name)
+            status["last_error"] = problem(error)
+            status["state"] = "failed" if status["state"] == "absent" else status["state"]
+            return status
+        status = self._status(name)
+        status["versions"], status["last_checked"] = found.versions, time.time()
+        if status["latest"] is None:
+            revision = found.revision
+            status["latest"], status["format"] = revision.version, revision.format
+            status["bytes"] = revision.size
+        return status
+
+    def _status(self, name: str) -> ModelStatus:
+        shelf = self._shelf
+        model = shelf.resolver.model(name) or Model()
+        check = shelf.resolver.checks.get(name)
+        running = shelf.fetcher.running.get(name, [])
+        shown = model.latest or (model.current[max(model.current)] if model.current else None)
+        state: State = "absent"
+        if shown:
+            state = "cached" if shown.folder else "local"
+        elif running:
+            state = "fetching"
+        elif check and check.error:
+            state = "failed"
+        return {
+            "name": name,
+            "state": state,
+            "pinned": name in shelf.inventory.pinned,
+            "latest": model.latest.version if model.latest else None,
+            "versions": sorted({*(check.versions if check else ()), *model.current}),
+            "format": shown.format if shown else None,
+            "bytes": shown.size if shown else None,
+            "snapshots": [
+                {
+                    "version": snapshot.version,
+                    "revision": snapshot.revision,
+                    "path": snapshot.path,
+                    "bytes": snapshot.size,
+                    "held_by": list(shelf.inventory.holders(snapshot)),
+                }
+                for snapshot in model.snapshots
+            ],
+            "fetches": [
+                {"version": p.revision.version, "bytes": p.revision.size, "fetched": p.meter.bytes}
+                for p in running
+            ],
+            "last_error": check.error if check else None,
+            "last_checked": check.at if check else None,
+        }

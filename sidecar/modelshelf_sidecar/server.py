@@ -1,0 +1,140 @@
+"""The sidecar as a process: it starts, listens, and stops cleanly."""
+
+import asyncio
+import fcntl
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from typing import NoReturn
+
+from aiohttp import web
+
+from .cache import Patience
+from .catalog import Catalog
+from .config import Settings
+from .contract.addresses import Address, TcpAddress, UnixAddress
+from .contract.descriptors import allow_more_descriptors
+from .contract.errors import BadRequest
+from .contract.sizes import format_size
+from .reports import Reports
+from .shelf import Shelf
+from .sources import open_source
+from .store.folder import CacheFolder, explained_disk_errors
+from .tasks import cancel
+from .web.app import main_app, ops_app
+from .web.guard import Guard
+from .web.routes import Service
+
+log = logging.getLogger(__name__)
+
+_GOODBYE_SECONDS = 2
+
+
+def serve(
+    settings: Settings, embedded: str | None = None, on_start: Callable[[], None] = lambda: None
+) -> NoReturn:
+    """Serves until a signal comes or, when embedded, until the folder's last user has gone."""
+    os.umask(0o022)  # A predictor under any user must be able to read the models.
+    allow_more_descriptors()
+    asyncio.run(_serve(settings, embedded, on_start))
+    sys.stderr.flush()
+    os._exit(0)  # An ordinary exit would wait for threads that sit in a stalled request.
+
+
+async def _serve(settings: Settings, embedded: str | None, on_start: Callable[[], None]) -> None:
+    stopping, started = asyncio.Event(), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    guard = Guard(settings.token(), on_tcp=isinstance(settings.listen, TcpAddress))
+    catalog = Catalog(
+        open_source(settings.models) if settings.models else None,
+        {name: open_source(location) for name, location in settings.model.items()},
+        settings.name_depth,
+        settings.ready_file,
+    )
+    folder = CacheFolder(settings.cache_dir)
+    folder.claim()
+
+    async with AsyncExitStack() as stack:
+        stack.callback(folder.release)
+        shelf = Shelf(folder, catalog, Patience())
+        service = Service(shelf, Reports(shelf))
+        # Listening comes first, so that a request during the start waits instead of failing.
+        app = main_app(service, guard, started)
+        address = await _listen(stack, app, settings.listen, private=embedded is not None)
+        if settings.ops_listen:
+            log.info("probes at %s", await _listen(stack, ops_app(service), settings.ops_listen))
+        stack.push_async_callback(shelf.stop)  # Before the listeners close: waiters get an answer.
+        with explained_disk_errors():
+            await shelf.start(settings.disk_budget)
+            budget = shelf.cache.ledger.budget
+            folder.announce(
+                {
+                    "pid": os.getpid(),
+                    "address": str(address),
+                    "budget": budget,
+                    "embedded": embedded,
+                }
+            )
+        started.set()
+        on_start()
+        log.info("listening on %s, with %s in %s", address, format_size(budget), folder.root)
+
+        if embedded is not None:
+            _when_unused(folder.root, stopping)
+        warming = asyncio.create_task(_warm_up(service, settings.preload))
+        await stopping.wait()
+        await cancel([warming])
+    log.info("stopped")
+
+
+async def _warm_up(service: Service, preload: tuple[str, ...]) -> None:
+    await service.shelf.preload(preload)
+    service.ready = True
+
+
+async def _listen(
+    stack: AsyncExitStack, app: web.Application, address: Address, private: bool = False
+) -> Address:
+    """Returns the address that it got, which differs for port 0."""
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=_GOODBYE_SECONDS)
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    try:
+        if isinstance(address, TcpAddress):
+            await web.TCPSite(runner, address.host, address.port, backlog=4096).start()
+            return TcpAddress(address.host, runner.addresses[0][1])
+        _refuse_live_socket(address)
+        await web.UnixSite(runner, address.path, backlog=4096).start()
+        stack.callback(address.path.unlink, missing_ok=True)
+        # A named socket is as open as loopback is: its folder decides who gets to it.
+        address.path.chmod(0o600 if private else 0o666)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+        raise BadRequest(f"cannot listen on {address}: {cause}; choose another address") from None
+    return address
+
+
+def _refuse_live_socket(address: UnixAddress) -> None:
+    """asyncio replaces a socket's file, even while another server listens on it."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        if probe.connect_ex(str(address.path)) == 0:
+            raise OSError("another server listens there")
+
+
+def _when_unused(root: Path, stopping: asyncio.Event) -> None:
+    """Each user holds a shared lock on the folder, which ends with it however it dies."""
+    loop, descriptor = asyncio.get_running_loop(), os.open(root, os.O_RDONLY)
+
+    def wait() -> None:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)  # Kept to the end, so that a newcomer waits for it.
+        with suppress(RuntimeError):  # the loop is closed: a signal was quicker
+            loop.call_soon_threadsafe(stopping.set)
+
+    threading.Thread(target=wait, daemon=True).start()

@@ -1,0 +1,17 @@
+"""One revision of one source, on this machine."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(eq=False, slots=True)
+class Snapshot:
+    id: str
+    source: str  # the source's key
+    version: int
+    revision: str
+    size: int
+    format: str | None
+    path: str  # what callers are given
+    folder: Path | None = None  # its folder in the cache; None for a local model, used in place
+    fresh_until: float = 0.0  # until then, a caller may be on its way to lock it

@@ -1,0 +1,65 @@
+"""What every source can do: list and read."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator
+from typing import NamedTuple, Self
+
+from ..contract.errors import UpstreamError
+
+
+class File(NamedTuple):
+    path: str  # relative to the source that listed it
+    size: int
+    tag: str  # changes with the content: an ETag, or its like
+
+
+class Folder(NamedTuple):
+    path: str
+
+
+class Interrupted(UpstreamError):
+    """A fault that may pass, so worth another try."""
+
+
+class Changed(UpstreamError):
+    """A file is no longer what its listing said."""
+
+
+class Source(ABC):
+    """A folder or file where models live. Its I/O blocks, so it runs in threads.
+
+    A place that does not exist lists as empty. `str()` gives its address, for messages.
+    """
+
+    @property
+    @abstractmethod
+    def key(self) -> str:
+        """Equal for two sources just when they are the same place. A child's is key/name."""
+
+    @abstractmethod
+    def child(self, path: str) -> Self: ...
+
+    @abstractmethod
+    def parent(self) -> Self: ...
+
+    @abstractmethod
+    def entries(self, prefix: str = "") -> Iterator[File | Folder]:
+        """What lies directly in this folder, if its name starts with `prefix`."""
+
+    @abstractmethod
+    def walk(self) -> Iterator[File]:
+        """Every file below this folder. Lazy, so that stopping early saves requests."""
+
+    @abstractmethod
+    def as_file(self) -> File | None:
+        """This source as its parent would list it, if it is a file."""
+
+    @abstractmethod
+    def read(self, file: File, start: int, end: int) -> Generator[bytes, None, None]:
+        """Exactly these bytes of a listed file, in pieces; else Interrupted or Changed."""
+
+
+class RemoteSource(Source):
+    @abstractmethod
+    def content_key(self, file: File) -> str:
+        """Equal for two files only when their bytes are known to be equal."""

@@ -1,0 +1,220 @@
+"""The three S3 requests that we make, and what their failures mean."""
+
+import re
+import threading
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import botocore.exceptions
+import urllib3
+from botocore.parsers import ResponseParserError
+
+from ..contract.errors import UpstreamDenied, UpstreamError
+from ..contract.locations import S3Location
+from .base import Changed, File, Folder, Interrupted
+from .retry import retrying
+from .s3_access import Access, connect, custom_endpoint
+
+if TYPE_CHECKING:
+    from types_boto3_s3.type_defs import ListObjectsV2OutputTypeDef
+
+T = TypeVar("T")
+
+_PIECE_BYTES = 512 << 10
+_ERROR_CODE = re.compile(rb"<Code>(\w{1,64})</Code>")
+_BAD_CREDENTIALS = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired", "InvalidTokenId"}
+_NETWORK_FAULTS = (
+    botocore.exceptions.ConnectionError,
+    botocore.exceptions.HTTPClientError,
+    botocore.exceptions.IncompleteReadError,
+    ResponseParserError,
+    urllib3.exceptions.HTTPError,
+)
+
+
+class _Gone(Changed):
+    """404: the key, or the whole bucket."""
+
+
+class Bucket:
+    def __init__(self, name: str, endpoint: str | None) -> None:
+        self._name, self._endpoint = name, endpoint
+        self.identity = str(S3Location(name, endpoint=custom_endpoint(endpoint)))
+        self._region: str | None = None
+        self._access: Access | None = None
+        self._anonymous = False
+        self._connecting = threading.Lock()
+
+    def address(self, key: str) -> str:
+        address = str(S3Location(self._name, key, self._endpoint))
+        return address if address.isprintable() else repr(address)
+
+    def list(self, prefix: str, delimiter: str) -> Iterator[File | Folder]:
+        query: dict[str, Any] = {"Bucket": self._name, "Prefix": prefix}
+        if delimiter:
+            query["Delimiter"] = delimiter
+
+        def next_page(access: Access) -> "ListObjectsV2OutputTypeDef":
+            page = access.client.list_objects_v2(**query)
+            self._note_region(access, page["ResponseMetadata"]["HTTPHeaders"])
+            if "IsTruncated" not in page:
+                raise UpstreamError(f"{self.identity} does not answer as S3: check the endpoint")
+            return page
+
+        while True:
+            try:
+                page = retrying(partial(self._request, "list", prefix, next_page))
+            except _Gone:
+                if "ContinuationToken" in query:
+                    raise
+                return
+            for folder in page.get("CommonPrefixes", ()):
+                yield Folder(folder["Prefix"])
+            for item in page.get("Contents", ()):
+                yield File(item["Key"], item["Size"], _unquoted(item.get("ETag", "")))
+            if not page["IsTruncated"]:
+                return
+            query["ContinuationToken"] = page["NextContinuationToken"]
+
+    def head(self, key: str) -> File | None:
+        def ask(access: Access) -> File:
+            found = access.client.head_object(Bucket=self._name, Key=key)
+            return File(key, found["ContentLength"], _unquoted(found.get("ETag", "")))
+
+        try:
+            return retrying(partial(self._request, "read", key, ask))
+        except _Gone:
+            return None
+
+    def get(self, file: File, start: int, end: int) -> Generator[bytes, None, None]:
+        """One try at a range. The caller knows how far it got, so the caller retries."""
+        response = self._request("read", file.path, partial(self._open, file, start, end))
+        with response, self._explained("read", file.path):
+            # Content-Encoding is part of the object: the listed size is that of the stored bytes.
+            yield from response.stream(_PIECE_BYTES, decode_content=False)
+
+    def _open(self, file: File, start: int, end: int, access: Access) -> urllib3.BaseHTTPResponse:
+        # Signed for each try, so that a long fetch outlives the credentials it began with.
+        url = access.client.generate_presigned_url(
+            "get_object", {"Bucket": self._name, "Key": file.path}
+        )
+        headers = {"Range": f"bytes={start}-{end - 1}"}
+        if file.tag and not file.tag.startswith("W/"):
+            headers["If-Match"] = f'"{file.tag}"'
+        response = access.pool.request(
+            "GET", url, headers=headers, preload_content=False, redirect=False
+        )
+        try:
+            self._check(response, file, start, end, access)
+        except BaseException:
+            response.close()
+            raise
+        return response
+
+    def _check(
+        self, response: urllib3.BaseHTTPResponse, file: File, start: int, end: int, access: Access
+    ) -> None:
+        status, headers = response.status, response.headers
+        if status not in (200, 206):
+            if self._note_region(access, headers):
+                raise Interrupted(f"{self.identity} keeps naming another region: set AWS_REGION")
+            code = _ERROR_CODE.search(response.read(4096))
+            raise self._refusal("read", file.path, status, code[1].decode() if code else "")
+        # Some servers ignore If-Match or Range, so the answer has to prove both.
+        if _unquoted(headers.get("ETag", file.tag)) != file.tag:
+            raise self._refusal("read", file.path, 412, "")
+        span = headers.get("Content-Range") if status == 206 else f"bytes 0-{file.size - 1}/"
+        if not (span or "").startswith(f"bytes {start}-{end - 1}/"):
+            raise UpstreamError(
+                f"{self.address(file.path)} came with another range than was asked for: "
+                "check the server, and any proxy in front of it"
+            )
+
+    def _request(self, verb: str, key: str, send: Callable[[Access], T]) -> T:
+        def attempt() -> T:
+            with self._explained(verb, key):
+                access = self._connected()
+            try:
+                with self._explained(verb, key):
+                    return send(access)
+            except UpstreamDenied:
+                self._disconnect(access)
+                raise
+
+        try:
+            return attempt()
+        except UpstreamDenied:
+            # boto renews credentials that say when they expire, but not a rewritten file of keys.
+            return attempt()
+
+    def _connected(self) -> Access:
+        with self._connecting:
+            if self._access is None:
+                self._access = connect(self._endpoint, self._region)
+            self._anonymous = self._access.anonymous
+            return self._access
+
+    def _disconnect(self, access: Access) -> None:
+        with self._connecting:
+            if self._access is access:
+                self._access = None
+
+    def _note_region(self, access: Access, headers: Mapping[str, str]) -> bool:
+        """boto follows a bucket to its region for its own requests, but not for signed URLs."""
+        region = headers.get("x-amz-bucket-region")
+        signing_for = access.client.meta.region_name.replace("aws-global", "us-east-1")
+        if not region or region == signing_for:
+            return False
+        self._region = region
+        self._disconnect(access)
+        return True
+
+    @contextmanager
+    def _explained(self, verb: str, key: str) -> Iterator[None]:
+        """Names the kind of fault alone: the libraries' own texts can hold a signed URL."""
+        try:
+            yield
+        except botocore.exceptions.ClientError as error:
+            status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+            code = error.response.get("Error", {}).get("Code", "")
+            if error.operation_name not in ("ListObjectsV2", "HeadObject"):
+                raise UpstreamDenied(f"cannot get AWS credentials: {error}") from None
+            raise self._refusal(verb, key, status, code) from None
+        except _NETWORK_FAULTS as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise UpstreamError(
+                    f"the certificate of {self.identity} is not trusted for that host: "
+                    "for a private CA, set AWS_CA_BUNDLE to its certificate file"
+                ) from None
+            raise Interrupted(
+                f"cannot {verb} {self.address(key)}: no whole answer from {self.identity} "
+                f"({type(error).__name__}); check the endpoint and the network"
+            ) from None
+        except (botocore.exceptions.BotoCoreError, OSError, RuntimeError) as error:
+            # RuntimeError is how boto says that renewed credentials had expired already.
+            raise UpstreamDenied(
+                f"cannot {verb} {self.address(key)}: {error}; check the AWS settings"
+            ) from None
+
+    def _refusal(self, verb: str, key: str, status: int, code: str) -> UpstreamError:
+        what = f"cannot {verb} {self.address(key)}: S3 answered {status} {code:.64}".rstrip()
+        if status in (401, 403) or code in _BAD_CREDENTIALS:
+            right = "s3:ListBucket" if verb == "list" else "s3:GetObject"
+            return UpstreamDenied(
+                f"{what}; no AWS credentials were found, so set some"
+                if self._anonymous
+                else f"{what}; check that the credentials are current and have {right} there"
+            )
+        if status == 404:
+            return _Gone(f"{what}; it was deleted after it was listed, so try again")
+        if status in (412, 416):
+            return Changed(f"{self.address(key)} keeps changing: try again when the upload is done")
+        if status >= 500 or status in (408, 429) or code == "RequestTimeout":
+            return Interrupted(f"{what}; try again later")
+        return UpstreamError(f"{what}; check the endpoint and the region")
+
+
+def _unquoted(etag: str) -> str:
+    return etag.replace('"', "")

@@ -1,0 +1,1 @@
+"""The cache folder on disk. docs/cache-folder.md describes its format."""

@@ -1,0 +1,145 @@
+"""Taking a cache folder as our own, and only if all that it holds is ours."""
+
+import errno
+import fcntl
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..contract.digest import ID_LENGTH
+from ..contract.errors import BadRequest, CacheFull, ModelInUse, ModelShelfError
+from ..contract.owner import OWNER_FILE, SOCKET_FILE, Owner, read_owner
+
+FORMAT = 1
+FORMAT_FILE = "modelshelf.json"
+
+_ID = f"[0-9a-f]{{{ID_LENGTH}}}"
+_OUR_NAMES = {
+    "blobs": re.compile(_ID),
+    "snapshots": re.compile(_ID),
+    "staging": re.compile(_ID),
+    "holds": re.compile(rf"pin\.{_ID}|lease\.[0-9a-f]+\.{_ID}\.\d+"),
+}
+_NOBODYS = {"lost+found", ".DS_Store"}
+
+
+class CacheFolder:
+    def __init__(self, path: Path) -> None:
+        self.root = Path(os.path.realpath(path))
+        self.blobs = self.root / "blobs"
+        self.snapshots = self.root / "snapshots"
+        self.staging = self.root / "staging"
+        self.holds = self.root / "holds"
+        self._ownership: int | None = None
+
+    def claim(self) -> None:
+        try:
+            make_folder(self.root)
+            self._refuse_foreign_files()
+            self._ownership = os.open(self.root / FORMAT_FILE, os.O_RDWR | os.O_CREAT, 0o644)
+            self._lock(self._ownership)
+            self._check_format(self._ownership)
+            (self.root / OWNER_FILE).unlink(missing_ok=True)  # that of an owner that crashed
+            for name in _OUR_NAMES:
+                make_folder(self.root / name)
+        except BaseException as error:
+            self._unlock()
+            if not isinstance(error, OSError):
+                raise
+            raise BadRequest(
+                f"cannot use {self.root} as the cache folder: {error.strerror}; choose a folder "
+                "that this user may write, on a volume with flock and hard links"
+            ) from None
+
+    def announce(self, owner: Owner) -> None:
+        (self.root / OWNER_FILE).write_text(json.dumps(owner))
+
+    def release(self) -> None:
+        (self.root / OWNER_FILE).unlink(missing_ok=True)
+        self._unlock()
+
+    def names_in(self, folder: Path) -> list[str]:
+        return [name for name in os.listdir(folder) if _OUR_NAMES[folder.name].fullmatch(name)]
+
+    def _refuse_foreign_files(self) -> None:
+        present = set(os.listdir(self.root)) - _NOBODYS
+        foreign = present
+        # Without our mark nothing is ours, whatever its name: the Hub's cache has `blobs` too.
+        if FORMAT_FILE in present:
+            foreign = present - {FORMAT_FILE, OWNER_FILE, SOCKET_FILE, *_OUR_NAMES}
+            for folder in present & _OUR_NAMES.keys():
+                others = set(os.listdir(self.root / folder)) - _NOBODYS
+                foreign |= {f"{folder}/{n}" for n in others if not _OUR_NAMES[folder].fullmatch(n)}
+            self._read_format()  # A later format has other names, and deserves its own message.
+        if foreign:
+            raise BadRequest(
+                f"the cache folder {self.root} holds files that modelshelf did not make, such as "
+                f"{min(foreign)!r}: choose an empty folder, or move them out"
+            )
+
+    def _lock(self, descriptor: int) -> None:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            owner = read_owner(self.root)
+            who = f" (process {owner['pid']}, at {owner['address']})" if owner else ""
+            raise ModelInUse(
+                f"another sidecar{who} owns the cache folder {self.root}: "
+                "use that sidecar, stop it, or choose another folder"
+            ) from None
+
+    def _check_format(self, descriptor: int) -> None:
+        if not self._read_format():
+            os.write(descriptor, json.dumps({"format": FORMAT}).encode())
+            os.fsync(descriptor)
+            sync(self.root)
+
+    def _read_format(self) -> bool:
+        """False while the mark is still empty."""
+        if not (content := (self.root / FORMAT_FILE).read_bytes()):
+            return False
+        try:
+            found = json.loads(content)["format"]
+        except (ValueError, LookupError, TypeError):
+            found = "unknown"
+        if found != FORMAT:
+            raise BadRequest(
+                f"{self.root / FORMAT_FILE} gives the format {found!r:.40}, and this release reads "
+                f"format {FORMAT}: upgrade modelshelf, or choose an empty cache folder"
+            )
+        return True
+
+    def _unlock(self) -> None:
+        if self._ownership is not None:
+            os.close(self._ownership)
+            self._ownership = None
+
+
+def make_folder(path: Path) -> None:
+    path.mkdir(0o755, parents=True, exist_ok=True)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def explained_disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise CacheFull(
+                "the cache's volume is full before its budget is: "
+                "free space there, or lower --disk-budget"
+            ) from error
+        raise ModelShelfError(
+            f"cannot write to the cache folder: {error}; check its volume, and restart the sidecar"
+        ) from error

@@ -1,0 +1,57 @@
+"""What a snapshot says about itself, so that every index can be rebuilt from the folder."""
+
+import sys
+from functools import cache
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from ..snapshot import Snapshot
+from .blocks import ENTRY, Blocks
+
+RECORD = "record.json"
+FILES = "files"
+
+
+class StoredFile(msgspec.Struct, array_like=True, frozen=True):
+    path: str
+    size: int
+    blob: str | None  # None for an empty file, which is not worth sharing
+
+
+class Record(msgspec.Struct, frozen=True):
+    name: str  # the name under which it was first asked for
+    source: str
+    version: int
+    revision: str
+    entry: str
+    format: str | None
+    boot: str  # the boot of the machine in which it was written
+    files: list[StoredFile]
+
+    def encode(self) -> bytes:
+        return msgspec.json.encode(self)
+
+    def costs(self, snapshot_id: str, blocks: Blocks) -> dict[str, int]:
+        folders = blocks.folders(f"{FILES}/{file.path}" for file in self.files)
+        costs = {file.blob: blocks.file(file.size) + ENTRY for file in self.files if file.blob}
+        return {**costs, snapshot_id: folders + blocks.file(len(self.encode())) + ENTRY}
+
+    def snapshot(self, folder: Path) -> Snapshot:
+        size = sum(file.size for file in self.files)
+        path = str(folder / FILES / self.entry)
+        return Snapshot(
+            folder.name, self.source, self.version, self.revision, size, self.format, path, folder
+        )
+
+
+def read_record(folder: Path) -> Record:
+    return msgspec.json.decode((folder / RECORD).read_bytes(), type=Record)
+
+
+@cache
+def this_boot() -> str:
+    if sys.platform == "linux":
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return str(psutil.boot_time())

@@ -1,0 +1,75 @@
+"""Reads the cache folder at start, and clears away what a crash left."""
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from .folder import CacheFolder
+from .record import FILES, Record, read_record, this_boot
+from .snapshots import LOCK, Mark, delete, is_locked
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Found:
+    folder: Path
+    record: Record
+    marks: frozenset[Mark]
+    used_ns: int
+
+
+def recover(cache: CacheFolder) -> list[Found]:
+    """The whole snapshots, the least recently used first. Only their blobs are left."""
+    for name in cache.names_in(cache.staging):
+        delete(cache.staging / name)
+    found = []
+    blobs: dict[str, int] = {}
+    for name in cache.names_in(cache.snapshots):
+        folder = cache.snapshots / name
+        try:
+            found.append(_inspect(cache, folder, blobs))
+        except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError, _Damaged) as error:
+            log.warning("dropped the snapshot %s, which is not whole: %s", name, error)
+            os.rename(folder, cache.staging / name)
+            delete(cache.staging / name)
+    for name in cache.names_in(cache.blobs):
+        if name not in blobs:
+            os.unlink(cache.blobs / name)
+    return sorted(found, key=lambda snapshot: snapshot.used_ns)
+
+
+class _Damaged(Exception):
+    pass
+
+
+def _inspect(cache: CacheFolder, folder: Path, blobs: dict[str, int]) -> Found:
+    record = read_record(folder)
+    marks = frozenset(Mark).intersection(os.listdir(folder))
+    # Within one boot the page cache has what the disk has not, and a live holder proves as much.
+    if Mark.FLUSHED not in marks and record.boot != this_boot() and not is_locked(folder):
+        raise _Damaged("the machine went down before it was flushed")
+    used_ns = (folder / LOCK).stat().st_mtime_ns
+    inodes = []
+    for file in record.files:
+        status = os.stat(f"{folder}/{FILES}/{file.path}")
+        if status.st_size != file.size:
+            raise _Damaged(f"{file.path!r} has another size")
+        inodes.append(status.st_ino)
+    for file, inode in zip(record.files, inodes, strict=True):
+        if file.blob and blobs.get(file.blob) != inode:
+            _share(cache, folder / FILES / file.path, file.blob, blobs)
+    return Found(folder, record, marks, used_ns)
+
+
+def _share(cache: CacheFolder, file: Path, key: str, blobs: dict[str, int]) -> None:
+    """Makes file and blob one inode again, as a copy of the folder loses the hard links."""
+    blob, spare = cache.blobs / key, cache.staging / key
+    if not (blob.exists() and blob.samefile(file)):
+        original, link = (blob, file) if key in blobs else (file, blob)
+        os.link(original, spare)
+        os.rename(spare, link)
+    blobs[key] = blob.stat().st_ino

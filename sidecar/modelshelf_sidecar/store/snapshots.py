@@ -1,0 +1,111 @@
+"""A snapshot's life on disk: staged, published, flushed, retired, deleted."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from enum import StrEnum
+from pathlib import Path
+
+from .folder import CacheFolder, make_folder, sync
+from .record import FILES, RECORD, Record
+
+LOCK = "lock"  # Holders flock it, and its modification time is the snapshot's last use.
+
+
+class Mark(StrEnum):
+    """Empty files in a snapshot's folder. They take no block, so they need no reservation."""
+
+    FLUSHED = "flushed"  # it is safe from a power cut
+    CURRENT = "current"  # it answers for its version
+    LATEST = "latest"  # it answers for "latest"
+
+    def is_on(self, folder: Path) -> bool:
+        return (folder / self).exists()
+
+    def move(self, old: Path | None, new: Path | None) -> None:
+        """From one snapshot to another in one step, so that a crash leaves just one with it."""
+        if old and new and self.is_on(old):
+            os.rename(old / self, new / self)
+        elif new:
+            (new / self).touch(0o444)
+        elif old:
+            (old / self).unlink(missing_ok=True)
+
+
+def publish(
+    cache: CacheFolder, snapshot_id: str, record: Record, check: Callable[[Path], None]
+) -> Path:
+    """Links whole blobs into a staged folder, lets `check` see its files, and renames it."""
+    staged, published = cache.staging / snapshot_id, cache.snapshots / snapshot_id
+    try:
+        for file in record.files:
+            target = staged / FILES / file.path
+            make_folder(target.parent)
+            if file.blob:
+                os.link(cache.blobs / file.blob, target)
+            else:
+                target.touch(0o444, exist_ok=False)
+        check(staged / FILES)
+        (staged / LOCK).touch(0o444)
+        (staged / RECORD).write_bytes(record.encode())
+        (staged / RECORD).chmod(0o444)
+        os.rename(staged, published)
+    except BaseException:
+        delete(staged)
+        raise
+    return published
+
+
+def flush(folder: Path) -> None:
+    for parent, _, names in os.walk(folder, topdown=False):
+        for name in names:
+            with suppress(FileNotFoundError):  # a mark that has moved on
+                sync(Path(parent, name))
+        sync(Path(parent))
+    sync(folder.parent)
+
+
+def stamp(used_ns: Mapping[Path, int]) -> None:
+    for folder, moment in used_ns.items():
+        with suppress(OSError):  # It may be gone by now, and the order is only a hint.
+            os.utime(folder / LOCK, ns=(moment, moment))
+
+
+def is_locked(folder: Path) -> bool:
+    with _seized(folder) as seized:
+        return not seized
+
+
+def retire(cache: CacheFolder, folder: Path) -> bool:
+    """Moves it out of sight, unless a process holds it. A holder that comes late sees it gone."""
+    with _seized(folder) as seized, suppress(FileNotFoundError):
+        if seized:
+            os.rename(folder, cache.staging / folder.name)
+    return seized
+
+
+def delete(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def _seized(folder: Path) -> Iterator[bool]:
+    try:
+        descriptor = os.open(folder / LOCK, os.O_RDONLY)
+    except (FileNotFoundError, NotADirectoryError):
+        yield True
+        return
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            yield False
+        else:
+            yield True
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,157 @@
+"""The routes. One declaration gives each its handler, its body's parser and its OpenAPI entry."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+from msgspec import Meta, Struct
+
+from ..contract import wire
+from ..contract.errors import ModelNotReady
+from ..contract.names import parse_version
+from ..reports import Reports
+from ..shelf import Shelf
+
+MAX_SECONDS = 366 * 24 * 3600
+MAX_PAGE = 1000
+
+Version = int | str | None
+LeaseSeconds = Annotated[float, Meta(gt=0, le=MAX_SECONDS)]
+
+
+class Empty(Struct, forbid_unknown_fields=True):
+    pass
+
+
+class LoadBody(Empty):
+    version: Version = None
+    lease_seconds: LeaseSeconds | None = None
+    timeout: Annotated[float, Meta(ge=0, le=MAX_SECONDS)] | None = None
+
+
+class EvictBody(Empty):
+    version: Version = None
+
+
+class RenewBody(Empty):
+    lease_seconds: LeaseSeconds
+
+
+class PageQuery(Struct):
+    all: bool = False
+    after: str = ""
+    limit: Annotated[int, Meta(ge=1, le=MAX_PAGE)] = MAX_PAGE
+
+
+@dataclass
+class Service:
+    shelf: Shelf
+    reports: Reports
+    ready: bool = False
+
+
+Handler = Callable[..., Awaitable[Any]]
+H = TypeVar("H", bound=Handler)
+
+
+@dataclass(frozen=True)
+class Route:
+    """The handler takes the service, then by keyword the path's parts and `body` or `query`."""
+
+    method: str
+    path: str
+    handler: Handler
+    probe: bool  # answers without a token, and without waiting for the start
+
+    def takes(self, argument: str) -> Any:
+        return self.handler.__annotations__.get(argument)
+
+
+ROUTES: list[Route] = []
+
+
+def route(method: str, path: str, probe: bool = False) -> Callable[[H], H]:
+    def register(handler: H) -> H:
+        ROUTES.append(Route(method, path, handler, probe))
+        return handler
+
+    return register
+
+
+@route("POST", "/v1/models/{name}/load")
+async def load(service: Service, name: str, body: LoadBody) -> wire.Loaded:
+    """Gives the path of a model's files, fetching them first if need be."""
+    version = parse_version(body.version)
+    return await service.shelf.load(name, version, body.lease_seconds, body.timeout)
+
+
+@route("POST", "/v1/models/{name}/evict")
+async def evict(service: Service, name: str, body: EvictBody) -> wire.Evicted:
+    """Removes one version from the cache, or all of them. A local model is only forgotten."""
+    if body.version is None:
+        return {"evicted": await service.shelf.evict(name)}
+    return {"evicted": await service.shelf.evict(name, parse_version(body.version))}
+
+
+@route("POST", "/v1/models/{name}/refresh")
+async def refresh(service: Service, name: str, body: Empty) -> wire.Refreshed:
+    """Asks the source now, and answers when any change is on disk."""
+    return await service.shelf.resolver.refresh(name)
+
+
+@route("PUT", "/v1/models/{name}/pin")
+async def pin(service: Service, name: str, body: Empty) -> wire.Pinned:
+    """Fetches the model's latest, and keeps whichever version is the latest on disk."""
+    await service.shelf.pin(name)
+    return {"name": name, "pinned": True}
+
+
+@route("DELETE", "/v1/models/{name}/pin")
+async def unpin(service: Service, name: str) -> wire.Pinned:
+    """Ends a pin, if there is one."""
+    await service.shelf.pins.remove(name)
+    return {"name": name, "pinned": False}
+
+
+@route("PUT", "/v1/leases/{id}")
+async def renew_lease(service: Service, id: str, body: RenewBody) -> wire.TimedLease:
+    """Makes a timed lease last `lease_seconds` from now."""
+    return service.shelf.leases.renew(id, body.lease_seconds)
+
+
+@route("DELETE", "/v1/leases/{id}")
+async def end_lease(service: Service, id: str) -> wire.TimedLease:
+    """Ends a timed lease."""
+    return service.shelf.leases.end(id)
+
+
+@route("GET", "/v1/models")
+async def list_models(service: Service, query: PageQuery) -> wire.ModelPage:
+    """Lists the models named or loaded so far or, with `all`, all that the source has."""
+    return await service.reports.page(query.all, query.after, query.limit)
+
+
+@route("GET", "/v1/models/{name}")
+async def describe_model(service: Service, name: str) -> wire.ModelStatus:
+    """Gives a model's versions, state and holders."""
+    return await service.reports.model(name)
+
+
+@route("GET", "/v1/stats")
+async def stats(service: Service) -> wire.Stats:
+    """Gives the disk's use and the counters."""
+    return service.reports.stats()
+
+
+@route("GET", "/healthz", probe=True)
+async def healthz(service: Service) -> wire.Probe:
+    """Answers as long as the sidecar runs."""
+    return {"status": "ok"}
+
+
+@route("GET", "/readyz", probe=True)
+async def readyz(service: Service) -> wire.Probe:
+    """Answers 200 once the cache folder is read and each preload has been tried."""
+    if not service.ready:
+        raise ModelNotReady("the sidecar is reading its cache folder or preloading: ask again")
+    return {"status": "ok"}
