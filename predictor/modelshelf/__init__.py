@@ -1,0 +1,42 @@
+"""A model cache: thousands of models in a bucket, served from a disk that holds some.
+
+The names in `__all__` are the public interface, and all else is private.
+"""
+
+from modelshelf_sidecar.contract.errors import (
+    BadRequest,
+    CacheFull,
+    ChecksumMismatch,
+    Forbidden,
+    InvalidModel,
+    ModelInUse,
+    ModelNotFound,
+    ModelNotReady,
+    ModelShelfError,
+    ModelTooLarge,
+    SidecarUnavailable,
+    UpstreamError,
+)
+
+from ._lease import Lease
+from .client import AsyncClient, Client
+from .predictor import Predictor
+
+__all__ = [
+    "AsyncClient",
+    "BadRequest",
+    "CacheFull",
+    "ChecksumMismatch",
+    "Client",
+    "Forbidden",
+    "InvalidModel",
+    "Lease",
+    "ModelInUse",
+    "ModelNotFound",
+    "ModelNotReady",
+    "ModelShelfError",
+    "ModelTooLarge",
+    "Predictor",
+    "SidecarUnavailable",
+    "UpstreamError",
+]

@@ -1,0 +1,133 @@
+"""What the clients do, written once and without I/O: each call yields requests and gets answers."""
+
+import json
+import math
+import time
+import warnings
+from collections.abc import Generator
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote, urlencode
+
+from modelshelf_sidecar.contract.errors import (
+    BadRequest,
+    ModelShelfError,
+    SidecarUnavailable,
+    error_for,
+)
+from modelshelf_sidecar.contract.names import parse_name, parse_version
+from modelshelf_sidecar.contract.wire import Loaded, ModelPage, ModelStatus, Refreshed, Stats
+
+from ._lease import Lease, take_lease
+
+T = TypeVar("T")
+Version = int | str | None
+
+_LEASE_TRIES = 20
+_QUICK_SECONDS = 60.0  # for a call that waits on no source
+_MARGIN_SECONDS = 2.0  # for the sidecar to say that a timeout has passed
+
+
+class Request(NamedTuple):
+    method: str
+    target: str
+    body: bytes | None = None
+    timeout: float | None = None
+
+
+class Response(NamedTuple):
+    status: int
+    body: bytes
+
+
+Call = Generator[Request, Response, T]
+
+
+def locate(name: str, version: Version, timeout: float | None = None) -> Call[Loaded]:
+    """Has the sidecar fetch the model, and takes no hold on it."""
+    wait = None if timeout is None else timeout + _MARGIN_SECONDS
+    return _ask(
+        "POST", _model(name, "/load"), wait, version=parse_version(version), timeout=timeout
+    )
+
+
+def load(name: str, version: Version, timeout: float | None) -> Call[Lease]:
+    deadline = None if timeout is None else time.monotonic() + parse_timeout(timeout)
+    for _ in range(_LEASE_TRIES):
+        left = None if deadline is None else max(deadline - time.monotonic(), 0)
+        answer = yield from locate(name, version, left)
+        try:
+            if lease := take_lease(answer):
+                return lease
+        except OSError as error:
+            raise ModelShelfError(
+                f"cannot hold {answer['path']}: {error.strerror}; check that this user may read "
+                "the cache folder, and the limit on open files"
+            ) from None
+    raise ModelShelfError(
+        f"the sidecar has {name!r} at {answer['path']}, but this process finds nothing there: "
+        "mount that volume at the same path here or, if files were deleted, restart the sidecar"
+    )
+
+
+def evict(name: str, version: Version) -> Call[list[int]]:
+    parse_version(version)
+    answer = yield from _ask("POST", _model(name, "/evict"), _QUICK_SECONDS, version=version)
+    return list(answer["evicted"])
+
+
+def refresh(name: str) -> Call[Refreshed]:
+    return _ask("POST", _model(name, "/refresh"))
+
+
+def pin(name: str) -> Call[None]:
+    yield from _ask("PUT", _model(name, "/pin"))
+
+
+def unpin(name: str) -> Call[None]:
+    yield from _ask("DELETE", _model(name, "/pin"), _QUICK_SECONDS)
+
+
+def model(name: str) -> Call[ModelStatus]:
+    return _ask("GET", _model(name))
+
+
+def models(everything: bool) -> Call[list[ModelStatus]]:
+    found: list[ModelStatus] = []
+    query = {"all": json.dumps(bool(everything))}
+    while True:
+        wait = None if everything else _QUICK_SECONDS
+        page: ModelPage = yield from _ask("GET", f"/v1/models?{urlencode(query)}", wait)
+        found += page["models"]
+        if page["next"] is None:
+            if page["notice"]:
+                warnings.warn(page["notice"], stacklevel=4)
+            return found
+        query["after"] = page["next"]
+
+
+def stats() -> Call[Stats]:
+    return _ask("GET", "/v1/stats", _QUICK_SECONDS)
+
+
+def parse_timeout(timeout: float) -> float:
+    if not isinstance(timeout, int | float) or not 0 <= timeout < math.inf:
+        raise BadRequest(f"{timeout!r:.40} is not a timeout: give seconds, or None for no limit")
+    return timeout
+
+
+def _model(name: str, action: str = "") -> str:
+    return f"/v1/models/{quote(parse_name(name), safe='')}{action}"
+
+
+def _ask(method: str, target: str, wait: float | None = None, /, **body: object) -> Call[Any]:
+    response = yield Request(method, target, json.dumps(body).encode() if body else None, wait)
+    try:
+        answer = json.loads(response.body)
+        if response.status == 200:
+            return answer
+        error = error_for(answer["error"]["code"], answer["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        error = SidecarUnavailable(
+            f"the answer (HTTP {response.status}) is not a modelshelf sidecar's: check the address"
+        )
+    raise error

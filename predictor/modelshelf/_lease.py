@@ -1,0 +1,70 @@
+"""Holding a snapshot by flock, which ends with its holder and needs no sidecar to last."""
+
+import fcntl
+import os
+import weakref
+from pathlib import Path
+from typing import Self
+
+from modelshelf_sidecar.contract.descriptors import allow_more_descriptors
+from modelshelf_sidecar.contract.wire import Loaded
+
+
+class _Hold:
+    """The one descriptor by which this process holds a snapshot. It lives while a lease has it."""
+
+    def __init__(self, path: str) -> None:
+        allow_more_descriptors()
+        self._descriptor = os.open(path, os.O_RDONLY)
+        # Closed, never unlocked: LOCK_UN would end a forked child's hold too.
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        # This waits for one rename at the most, which is all that the sidecar locks it for.
+        fcntl.flock(self._descriptor, fcntl.LOCK_SH)
+
+    def is_at(self, path: str) -> bool:
+        return os.path.samestat(os.fstat(self._descriptor), os.stat(path))
+
+
+_holds: weakref.WeakValueDictionary[str, _Hold] = weakref.WeakValueDictionary()
+
+
+class Lease:
+    """A model's files, which stay at `path` until the lease is closed or this process ends."""
+
+    def __init__(self, answer: Loaded, hold: _Hold | None) -> None:
+        self.name: str = answer["name"]
+        self.path: Path = Path(answer["path"])
+        self.version: int = answer["version"]
+        self.revision: str = answer["revision"]
+        self.bytes: int = answer["bytes"]
+        self.local: bool = answer["local"]
+        self.hit: bool = answer["hit"]
+        self._hold = hold
+
+    def close(self) -> None:
+        self._hold = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Lease on {self.name!r} version {self.version} at {self.path}>"
+
+
+def take_lease(answer: Loaded) -> Lease | None:
+    """None if the snapshot was evicted since the answer was given."""
+    if (lock := answer["lock"]) is None:
+        return Lease(answer, None) if os.path.exists(answer["path"]) else None
+    try:
+        hold = _holds.get(lock)
+        if hold is None or not hold.is_at(lock):
+            hold = _Hold(lock)
+            if not hold.is_at(lock):
+                return None
+            _holds[lock] = hold
+    except FileNotFoundError:
+        return None
+    return Lease(answer, hold)

@@ -1,0 +1,136 @@
+"""Carries a call's requests to the sidecar: once blocking, and once for asyncio."""
+
+import http.client
+import os
+import socket
+from typing import TYPE_CHECKING, TypeVar
+
+from modelshelf_sidecar.contract.addresses import (
+    DEFAULT_ADDRESS,
+    UnixAddress,
+    parse_address,
+    parse_token,
+    read_token,
+)
+from modelshelf_sidecar.contract.errors import SidecarUnavailable
+from modelshelf_sidecar.contract.locations import parse_path
+
+from ._calls import Call, Request, Response
+
+if TYPE_CHECKING:
+    import aiohttp
+
+T = TypeVar("T")
+
+_CONNECT_SECONDS = 10
+
+
+class _Transport:
+    def __init__(self, sidecar: str | None, token: str | None) -> None:
+        self.address = parse_address(
+            sidecar or os.environ.get("MODELSHELF_SIDECAR", "").strip() or DEFAULT_ADDRESS
+        )
+        self._headers = {"Content-Type": "application/json"}
+        if token is None and (token_file := os.environ.get("MODELSHELF_TOKEN_FILE", "").strip()):
+            token = read_token(parse_path(token_file))
+        if token:
+            self._headers["Authorization"] = f"Bearer {parse_token(token)}"
+
+    def _no_answer(self, error: Exception) -> SidecarUnavailable:
+        cause = getattr(error, "strerror", None) or type(error).__name__
+        return SidecarUnavailable(
+            f"no answer from a sidecar at {self.address} ({cause}): "
+            "start one with `modelshelf serve`, or check the address"
+        )
+
+
+class Transport(_Transport):
+    """One connection for each request. That costs little on localhost, and it leaves nothing
+    for threads to share, for a fork to inherit or for a restart to break.
+    """
+
+    def run(self, call: Call[T]) -> T:
+        try:
+            request = next(call)
+            while True:
+                request = call.send(self._send(request))
+        except StopIteration as done:
+            result: T = done.value
+            return result
+
+    def connect(self) -> socket.socket:
+        if not isinstance(self.address, UnixAddress):
+            link = socket.create_connection(
+                (self.address.host, self.address.port), _CONNECT_SECONDS
+            )
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            return link
+        link = socket.socket(socket.AF_UNIX)
+        try:
+            link.connect(str(self.address.path))
+        except OSError:
+            link.close()
+            raise
+        return link
+
+    def _send(self, request: Request) -> Response:
+        address = self.address
+        host = (
+            ("localhost", 80) if isinstance(address, UnixAddress) else (address.host, address.port)
+        )
+        connection = http.client.HTTPConnection(*host)
+        try:
+            connection.sock = self.connect()
+            connection.sock.settimeout(request.timeout)
+            connection.request(request.method, request.target, request.body, self._headers)
+            response = connection.getresponse()
+            return Response(response.status, response.read())
+        except (OSError, http.client.HTTPException) as error:
+            raise self._no_answer(error) from None
+        finally:
+            connection.close()
+
+
+class AsyncTransport(_Transport):
+    _session: "aiohttp.ClientSession | None" = None
+
+    async def run(self, call: Call[T]) -> T:
+        try:
+            request = next(call)
+            while True:
+                request = call.send(await self._send(request))
+        except StopIteration as done:
+            result: T = done.value
+            return result
+
+    async def close(self) -> None:
+        session, self._session = self._session, None
+        if session:
+            await session.close()
+
+    async def _send(self, request: Request) -> Response:
+        # Imported late, since it is most of the SDK's import time and many programs never need it.
+        import aiohttp
+        from yarl import URL
+
+        address = self.address
+        if self._session is None:
+            # No limit on connections, or a hit could wait behind a hundred misses.
+            connector = (
+                aiohttp.UnixConnector(str(address.path), limit=0, force_close=True)
+                if isinstance(address, UnixAddress)
+                else aiohttp.TCPConnector(limit=0, force_close=True)
+            )
+            self._session = aiohttp.ClientSession(connector=connector, headers=self._headers)
+        base = "http://localhost" if isinstance(address, UnixAddress) else address
+        try:
+            async with self._session.request(
+                request.method,
+                URL(f"{base}{request.target}", encoded=True),
+                data=request.body,
+                timeout=aiohttp.ClientTimeout(request.timeout, sock_connect=_CONNECT_SECONDS),
+                allow_redirects=False,
+            ) as response:
+                return Response(response.status, await response.read())
+        except (OSError, aiohttp.ClientError) as error:
+            raise self._no_answer(error) from None

@@ -1,0 +1,39 @@
+"""The `modelshelf` command."""
+
+import os
+import signal
+import sys
+
+from modelshelf_sidecar.contract import errors
+
+from ._parser import build_parser
+from ._show import show_error
+
+__all__: list[str] = []
+
+_EXIT_CODES: dict[type[errors.ModelShelfError], int] = {
+    errors.BadRequest: 2,  # as argparse has it
+    errors.ModelNotFound: 3,
+    errors.ModelInUse: 4,
+    errors.InvalidModel: 5,
+    errors.UpstreamError: 6,
+    errors.CacheFull: 7,
+    errors.ModelTooLarge: 7,
+    errors.ModelNotReady: 8,
+    errors.SidecarUnavailable: 8,
+    errors.Forbidden: 9,
+}
+
+
+def main() -> None:
+    arguments = build_parser().parse_args()
+    try:
+        arguments.run(arguments)
+        sys.stdout.flush()
+    except errors.ModelShelfError as error:
+        show_error(error, json_too=getattr(arguments, "json", False))
+        sys.exit(next((code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)), 1))
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:  # as after `modelshelf ls | head`
+        os._exit(128 + signal.SIGPIPE)

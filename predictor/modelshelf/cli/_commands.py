@@ -1,0 +1,117 @@
+"""What each command does. Its docstring is its help."""
+
+import logging
+import os
+import sys
+import warnings
+from argparse import Namespace
+from contextlib import suppress
+
+from modelshelf_sidecar.config import load_settings
+from modelshelf_sidecar.contract.addresses import read_token
+from modelshelf_sidecar.contract.errors import BadRequest
+from modelshelf_sidecar.contract.locations import parse_path
+from modelshelf_sidecar.contract.names import parse_name, parse_version
+
+from .. import _calls
+from .._transport import Transport
+from . import _show
+from ._progress import progress_bar
+
+
+def serve(arguments: Namespace) -> None:
+    """run the sidecar"""
+    settings = load_settings(vars(arguments), os.environ)
+    from modelshelf_sidecar import server  # Imported late: no other command needs aiohttp.
+
+    # Our own lines alone, since the HTTP libraries would log signed URLs.
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%F %T"))
+    logging.getLogger().addHandler(logging.NullHandler())
+    for name, level in (("modelshelf_sidecar", logging.INFO), ("asyncio", logging.ERROR)):
+        logging.getLogger(name).addHandler(handler)
+        logging.getLogger(name).setLevel(level)
+    server.serve(settings)
+
+
+def pull(arguments: Namespace) -> None:
+    """fetch a model into the cache, and print its path"""
+    sidecar, (name, version) = _sidecar(arguments), _name_and_version(arguments.model)
+    with progress_bar(sidecar, name, parse_version(version)):
+        loaded = sidecar.run(_calls.locate(name, version))
+    _show.answer(arguments, loaded, loaded["path"])
+
+
+def ls(arguments: Namespace) -> None:
+    """list models"""
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as notices:
+        models = _sidecar(arguments).run(_calls.models(arguments.all))
+    if arguments.json:
+        _show.as_json({"models": models})
+    elif models or not notices:
+        _show.models(models, arguments.all)
+    for notice in notices:
+        print(f"modelshelf: {notice.message}", file=sys.stderr)
+
+
+def stats(arguments: Namespace) -> None:
+    """show the disk's use and the counters"""
+    answer = _sidecar(arguments).run(_calls.stats())
+    _show.answer(arguments, answer, _show.stats(answer))
+
+
+def evict(arguments: Namespace) -> None:
+    """remove a model from the cache; a local one is only forgotten"""
+    name, version = _name_and_version(arguments.model)
+    evicted = _sidecar(arguments).run(_calls.evict(name, version))
+    done = f"evicted {name} version {', '.join(map(str, evicted))}"
+    nothing = f"nothing to evict: {arguments.model} is not in the cache"
+    _show.answer(arguments, {"evicted": evicted}, done if evicted else nothing)
+
+
+def refresh(arguments: Namespace) -> None:
+    """ask the source now, and fetch what has changed"""
+    sidecar, name = _sidecar(arguments), _name_alone(arguments.model)
+    with progress_bar(sidecar, name):
+        answer = sidecar.run(_calls.refresh(name))
+    state = "now" if answer["changed"] else "still"
+    text = f"{name} is {state} at version {answer['version']} (revision {answer['revision'][:12]})"
+    _show.answer(arguments, answer, text)
+
+
+def pin(arguments: Namespace) -> None:
+    """keep a model's latest on disk"""
+    sidecar, name = _sidecar(arguments), _name_alone(arguments.model)
+    with progress_bar(sidecar, name):
+        sidecar.run(_calls.pin(name))
+    _show.answer(arguments, {"name": name, "pinned": True}, f"pinned {name}")
+
+
+def unpin(arguments: Namespace) -> None:
+    """let a model be evicted again"""
+    name = _name_alone(arguments.model)
+    _sidecar(arguments).run(_calls.unpin(name))
+    _show.answer(arguments, {"name": name, "pinned": False}, f"{name} is not pinned now")
+
+
+def _sidecar(arguments: Namespace) -> Transport:
+    token = read_token(parse_path(arguments.token_file)) if arguments.token_file else None
+    return Transport(arguments.sidecar, token)
+
+
+def _name_and_version(model: str) -> tuple[str, str | None]:
+    """A time has colons, and so may a name: the version is the longest tail that is one."""
+    if "://" in model:
+        raise BadRequest("give a model's name, not an address: the sidecar knows where it lives")
+    for colon in (index for index, character in enumerate(model) if character == ":"):
+        with suppress(BadRequest):
+            parse_version(version := model[colon + 1 :])
+            return parse_name(model[:colon]), version
+    return parse_name(model), None
+
+
+def _name_alone(model: str) -> str:
+    name, version = _name_and_version(model)
+    if parse_version(version) is not None:
+        raise BadRequest(f"this command follows the latest version: give just the name {name!r}")
+    return name

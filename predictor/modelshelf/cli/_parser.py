@@ -1,0 +1,59 @@
+"""The commands and their flags."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from importlib.metadata import version
+
+from modelshelf_sidecar.config import OPTIONS
+from modelshelf_sidecar.contract.addresses import DEFAULT_ADDRESS
+
+from . import _commands
+
+
+def build_parser() -> ArgumentParser:
+    # No abbreviations: each would be a flag to support for good, and to clash with later ones.
+    parser = ArgumentParser(
+        "modelshelf",
+        description="Keeps models from a bucket on disk, within a hard budget.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=version("modelshelf"))
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(run: Callable[[Namespace], None]) -> ArgumentParser:
+        added = commands.add_parser(
+            run.__name__, help=run.__doc__, description=run.__doc__, allow_abbrev=False
+        )
+        added.set_defaults(run=run)
+        return added
+
+    def client_command(run: Callable[[Namespace], None], model: str = "") -> ArgumentParser:
+        added = command(run)
+        if model:
+            added.add_argument("model", metavar=model)
+        added.add_argument(
+            "--sidecar", metavar="URL", help=f"or MODELSHELF_SIDECAR (default: {DEFAULT_ADDRESS})"
+        )
+        added.add_argument("--token-file", metavar="FILE", help="or MODELSHELF_TOKEN_FILE")
+        added.add_argument("--json", action="store_true", help="print JSON, for scripts")
+        return added
+
+    serve = command(_commands.serve)
+    serve.epilog = "Each flag is also a variable (MODELSHELF_DISK_BUDGET) and a key (disk_budget)."
+    serve.add_argument("--config", metavar="FILE", help="a YAML file of these settings")
+    for option in OPTIONS:
+        serve.add_argument(
+            option.flag,
+            metavar=option.metavar,
+            help=option.help.replace("%", "%%"),
+            action="append" if option.repeated else "store",
+        )
+    client_command(_commands.pull, "NAME[:VERSION]")
+    client_command(_commands.ls).add_argument(
+        "--all", action="store_true", help="every model at the source, not only those seen so far"
+    )
+    client_command(_commands.stats)
+    client_command(_commands.evict, "NAME[:VERSION]")
+    for run in (_commands.refresh, _commands.pin, _commands.unpin):
+        client_command(run, "NAME")
+    return parser

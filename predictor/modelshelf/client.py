@@ -1,0 +1,123 @@
+"""The sidecar's clients. They deal in files; `Predictor` loads them."""
+
+from collections.abc import Coroutine, Generator
+from typing import Any, Self
+
+from modelshelf_sidecar.contract.wire import ModelStatus, Refreshed, Stats
+
+from . import _calls
+from ._calls import Version
+from ._lease import Lease
+from ._transport import AsyncTransport, Transport
+
+__all__ = ["AsyncClient", "Client"]
+
+
+class Client:
+    """Calls the sidecar at `http://HOST:PORT` or `unix:PATH`. Safe in threads and across forks."""
+
+    def __init__(self, sidecar: str | None = None, *, token: str | None = None) -> None:
+        self._transport = Transport(sidecar, token)
+
+    def load(
+        self, name: str, version: Version = "latest", *, timeout: float | None = None
+    ) -> Lease:
+        """Fetches the model if need be, and holds its files until the lease is closed."""
+        return self._transport.run(_calls.load(name, version, timeout))
+
+    def evict(self, name: str, version: Version = None) -> list[int]:
+        """Removes one version from the cache, or all. Returns those that went."""
+        return self._transport.run(_calls.evict(name, version))
+
+    def refresh(self, name: str) -> Refreshed:
+        """Asks the source now, and returns when any change is on disk."""
+        return self._transport.run(_calls.refresh(name))
+
+    def pin(self, name: str) -> None:
+        """Keeps the model's latest on disk, whichever version that is, until `unpin`."""
+        self._transport.run(_calls.pin(name))
+
+    def unpin(self, name: str) -> None:
+        self._transport.run(_calls.unpin(name))
+
+    def models(self, *, all: bool = False) -> list[ModelStatus]:
+        """The models named or loaded so far or, with `all`, all that the source has."""
+        return self._transport.run(_calls.models(all))
+
+    def stats(self) -> Stats:
+        return self._transport.run(_calls.stats())
+
+    def close(self) -> None:
+        """Mirrors `AsyncClient.close`. No connection outlasts a call, and leases stay open."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient:
+    """`Client`, for asyncio."""
+
+    def __init__(self, sidecar: str | None = None, *, token: str | None = None) -> None:
+        self._transport = AsyncTransport(sidecar, token)
+
+    def load(
+        self, name: str, version: Version = "latest", *, timeout: float | None = None
+    ) -> "_ComingLease":
+        """Use it as `async with client.load(name) as lease`, or await it and close the lease."""
+        return _ComingLease(self._transport.run(_calls.load(name, version, timeout)))
+
+    async def evict(self, name: str, version: Version = None) -> list[int]:
+        return await self._transport.run(_calls.evict(name, version))
+
+    async def refresh(self, name: str) -> Refreshed:
+        return await self._transport.run(_calls.refresh(name))
+
+    async def pin(self, name: str) -> None:
+        await self._transport.run(_calls.pin(name))
+
+    async def unpin(self, name: str) -> None:
+        await self._transport.run(_calls.unpin(name))
+
+    async def models(self, *, all: bool = False) -> list[ModelStatus]:
+        return await self._transport.run(_calls.models(all))
+
+    async def stats(self) -> Stats:
+        return await self._transport.run(_calls.stats())
+
+    async def close(self) -> None:
+        await self._transport.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+class _ComingLease(Coroutine[Any, Any, Lease]):
+    """A coroutine, so that `create_task` takes it, and also an asynchronous context manager."""
+
+    def __init__(self, loading: Coroutine[Any, Any, Lease]) -> None:
+        self._loading = loading
+
+    def send(self, value: Any) -> Any:
+        return self._loading.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._loading.throw(*error)
+
+    def close(self) -> None:
+        self._loading.close()
+
+    def __await__(self) -> Generator[Any, None, Lease]:
+        return self._loading.__await__()
+
+    async def __aenter__(self) -> Lease:
+        self._lease = await self._loading
+        return self._lease
+
+    async def __aexit__(self, *_: object) -> None:
+        self._lease.close()
