@@ -114,20 +114,21 @@ class Cache:
         self, what: str, owner: str, costs: Costs, deadline: float
     ) -> AsyncIterator[None]:
         """Space to write in. The owner keeps it if the block ends well, else it is refunded."""
-        if costs.keys() == {owner} and self.ledger.shortfall(costs) <= 0:
-            added = self.ledger.claim(owner, costs)  # A lease on a hit waits for no download.
-        else:
-            async with self._queue:
-                added = await self._make_room(what, owner, costs, deadline)
-        self._reserved += added
+        added = 0
         try:
+            if costs.keys() == {owner} and self.ledger.shortfall(costs) <= 0:
+                added = self.ledger.claim(owner, costs)  # A lease on a hit waits for no download.
+            else:
+                async with self._queue:
+                    added = await self._make_room(what, owner, costs, deadline)
+            self._reserved += added
             yield
         except BaseException:
-            self._reserved -= added
             async with self._deleting:
                 await self._delete([owner])
             raise
-        self._reserved -= added
+        finally:
+            self._reserved -= added
 
     def release(self, owner: str) -> None:
         """Gives back the space of something that has been deleted."""
@@ -150,8 +151,8 @@ class Cache:
             now = time.monotonic()
             stale = [snapshot for snapshot in self._inventory.stale if snapshot.fresh_until <= now]
             await self._remove(stale, "as its source has moved on")
-            if self.ledger.shortfall({}) > 0:
-                victims = self.ledger.victims({}, self._idle())
+            if (short := self.ledger.shortfall({})) > 0:
+                victims = self.ledger.victims(short, self._idle())
                 chosen = self._snapshots(list(self._idle()) if victims is None else victims)
                 await self._remove(chosen, "to get under the budget")
 
@@ -159,7 +160,8 @@ class Cache:
         waited_for: set[Snapshot] = set()
         while True:
             async with self._deleting:
-                victims = self.ledger.victims(costs, self._idle())
+                self.ledger.claim_present(owner, costs)
+                victims = self.ledger.victims(self.ledger.shortfall(costs), self._idle())
                 if victims == []:
                     return self.ledger.claim(owner, costs)
                 if victims is None:

@@ -79,7 +79,9 @@ class Fetcher:
                     publish, self._folder, snapshot_id, record, revision.check_contents
                 )
         self.completed += 1
-        log.info("fetched %s: %s in %.2f s", what, format_size(to_fetch), time.monotonic() - began)
+        log.info(
+            "fetched %s: %s in %.2f s", what, format_size(revision.size), time.monotonic() - began
+        )
         return self._admit(record.snapshot(folder))
 
     def _admit(self, snapshot: Snapshot) -> Snapshot:

@@ -31,15 +31,19 @@ class Ledger:
         return self.total + self._news(costs) - self.budget
 
     def claim(self, owner: str, costs: Costs) -> int:
-        """Returns the bytes that were not counted yet."""
-        added = self._news(costs)
-        self._claims[owner] = costs
-        self._sharers.update(costs.keys())
+        """Adds to what the owner has. Returns the bytes that were not counted yet."""
+        added, earlier = self._news(costs), self.costs_of(owner)
+        self._claims[owner] = {**earlier, **costs}
+        self._sharers.update(item for item in costs if item not in earlier)
         self._claimed += added
         return added
 
+    def claim_present(self, owner: str, costs: Costs) -> None:
+        """Claims the items that others have already, so that they stay when those go."""
+        self.claim(owner, {item: size for item, size in costs.items() if item in self._sharers})
+
     def release(self, owner: str) -> None:
-        for item, size in self._claims.pop(owner).items():
+        for item, size in self._claims.pop(owner, {}).items():
             self._sharers[item] -= 1
             if not self._sharers[item]:
                 del self._sharers[item]
@@ -47,19 +51,18 @@ class Ledger:
 
     def freed_by(self, owners: Iterable[str]) -> list[str]:
         """The items that nobody else needs."""
-        leaving = Counter(item for owner in owners for item in self._claims[owner])
+        leaving = Counter(item for owner in owners for item in self.costs_of(owner))
         return [item for item, count in leaving.items() if count == self._sharers[item]]
 
-    def victims(self, costs: Costs, candidates: Iterable[str]) -> list[str] | None:
-        """The first of the candidates, as few as make room for `costs`. None if all do not."""
-        short = self.shortfall(costs)
+    def victims(self, short: int, candidates: Iterable[str]) -> list[str] | None:
+        """The first of the candidates, as few as free `short` bytes. None if all of them do not."""
         leaving: Counter[str] = Counter()
 
         def frees(owner: str) -> dict[str, int]:
             return {
                 item: size
                 for item, size in self._claims[owner].items()
-                if leaving[item] == self._sharers[item] and item not in costs
+                if leaving[item] == self._sharers[item]
             }
 
         chosen: list[str] = []

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import islice
+from itertools import chain, islice
 
 from .contract.errors import InvalidModel
 from .contract.names import version_number
@@ -46,8 +46,8 @@ class WholeListing(Listing):
 class _LazyListing(Listing):
     """Lists a subfolder when it is asked for."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, seen: Iterable[File] = ()) -> None:
+        self._source, self._seen = source, seen
         self._below: dict[str, list[File]] = {}
         entries = list(source.entries())
         self.files = [entry for entry in entries if isinstance(entry, File)]
@@ -62,7 +62,7 @@ class _LazyListing(Listing):
     def has_content(self, folder: str) -> bool:
         if folder:
             return super().has_content(folder)
-        return _any_visible(self.files) or _any_visible(self._source.walk())
+        return _any_visible(chain(self._seen, self.files, self._source.walk()))
 
     def below(self, folder: str) -> list[File]:
         if folder not in self._below:
@@ -79,12 +79,11 @@ class _LazyListing(Listing):
 
 
 def list_folder(source: Source) -> Listing:
-    if isinstance(source, RemoteSource):
-        # Most models fit in one page with all their versions, and then that is the only request.
-        first = list(islice(source.walk(), _ONE_PAGE))
-        if len(first) < _ONE_PAGE:
-            return WholeListing(first)
-    return _LazyListing(source)
+    if not isinstance(source, RemoteSource):
+        return _LazyListing(source)
+    # Most models fit in one page with all their versions, and then that is the only request.
+    first = list(islice(source.walk(), _ONE_PAGE))
+    return WholeListing(first) if len(first) < _ONE_PAGE else _LazyListing(source, first)
 
 
 def _any_visible(files: Iterable[File]) -> bool:
