@@ -1,0 +1,89 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support.relay import Relay
+from support.s3 import S3Server, isolate_environment
+from support.sidecar import Program, Sidecar
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--minio", help="MinIO's program: run the S3 tests on it, and the outside ones"
+    )
+
+
+def pytest_configure(config):
+    isolate_environment()
+
+
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        if item.get_closest_marker("outside"):
+            return bool(config.option.minio)
+        if config.option.minio:
+            return "s3" in item.fixturenames and not item.get_closest_marker("moto_only")
+        return True
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+@pytest.fixture(scope="session")
+def s3(pytestconfig, tmp_path_factory):
+    server = S3Server(tmp_path_factory.mktemp("s3"), pytestconfig.option.minio).start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def relay(s3, monkeypatch):
+    relay = Relay(s3.port)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", relay.url)
+    yield relay
+    relay.stop()
+
+
+@pytest.fixture
+def bucket(s3, relay):
+    """Sidecars reach it through the relay, and the test's own uploads go straight there."""
+    return s3.bucket()
+
+
+@pytest.fixture
+def serve(tmp_path):
+    started = []
+
+    def start(*flags, env=None, cache=None):
+        started.append(Sidecar(flags, cache or tmp_path / f"cache{len(started)}", env))
+        return started[-1].start()
+
+    yield start
+    for sidecar in started:
+        sidecar.kill()
+        assert "Traceback" not in sidecar.log
+
+
+@pytest.fixture
+def sidecar(serve, bucket):
+    return serve("--models", bucket.uri, "--disk-budget", "200MiB")
+
+
+@pytest.fixture
+def program():
+    started = []
+
+    def start():
+        started.append(Program())
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+
+
+@pytest.fixture
+def background():
+    threads = ThreadPoolExecutor(64)
+    yield threads.submit
+    threads.shutdown(wait=False, cancel_futures=True)

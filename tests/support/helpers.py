@@ -1,0 +1,65 @@
+import json
+import os
+import random
+import socket
+import time
+from pathlib import Path
+
+KiB, MiB = 1 << 10, 1 << 20
+
+
+def content(seed, size=1000):
+    return random.Random(str(seed)).randbytes(size)
+
+
+def safetensors(size=64):
+    header = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
+    return len(header).to_bytes(8, "little") + header + bytes(size)
+
+
+def write(root, files):
+    for name, data in files.items():
+        path = Path(root, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data.encode() if isinstance(data, str) else data)
+    return Path(root)
+
+
+def read(root):
+    return {str(p.relative_to(root)): p.read_bytes() for p in Path(root).rglob("*") if p.is_file()}
+
+
+def statuses(root):
+    """Everything in a folder, the folder too, without following links."""
+    found = {str(root): os.lstat(root)}
+    for parent, folders, files in os.walk(root):
+        paths = (os.path.join(parent, name) for name in folders + files)
+        found.update((path, os.lstat(path)) for path in paths)
+    return found
+
+
+def fingerprint(root):
+    """Changes with any write, link, rename or change of mode."""
+    return {path: (s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for path, s in statuses(root).items()}
+
+
+def allocated(root):
+    return sum({s.st_ino: s.st_blocks * 512 for s in statuses(root).values()}.values())
+
+
+def until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def accepts(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

@@ -1,0 +1,134 @@
+"""Stands between a sidecar and a real S3 server, to count requests and to inject faults."""
+
+import http.client
+import threading
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+
+
+@dataclass
+class Request:
+    method: str
+    target: str
+    headers: dict
+
+    @property
+    def query(self):
+        return {name: values[0] for name, values in parse_qs(urlsplit(self.target).query).items()}
+
+    @property
+    def key(self):
+        """Relative to the test's prefix, and empty for a listing."""
+        return unquote(urlsplit(self.target).path).partition("/models/")[2]
+
+    @property
+    def is_read(self):
+        return self.method == "GET" and bool(self.key)
+
+    @property
+    def start(self):
+        return int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0])
+
+
+@dataclass
+class Answer:
+    """Sent in place of the server's."""
+
+    status: int
+    code: str = "Injected"
+    headers: dict = field(default_factory=dict)
+    body: bytes | None = None
+
+
+CUT = "cut"  # half of the body, and then the connection closes
+
+
+class Gate:
+    """Holds the requests that match, until it is opened."""
+
+    def __init__(self, matches):
+        self._matches, self._opened, self.reached = matches, threading.Event(), threading.Event()
+
+    def __call__(self, request):
+        if self._matches(request):
+            self.reached.set()
+            self._opened.wait(120)
+
+    def wait(self):
+        assert self.reached.wait(20), "no request reached the gate"
+
+    def open(self):
+        self._opened.set()
+
+
+class Relay(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def __init__(self, upstream_port):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.upstream_port, self.url = upstream_port, f"http://127.0.0.1:{self.server_port}"
+        self.requests, self._gates = [], []
+        self.fault = lambda request: None  # may change the request, and return an Answer or CUT
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def reads(self, key=""):
+        return [r for r in self.requests if r.is_read and r.key.startswith(key)]
+
+    def gate(self, matches):
+        self.fault = gate = Gate(matches)
+        self._gates.append(gate)
+        return gate
+
+    def gate_reads(self, key, past=-1):
+        return self.gate(lambda r: r.is_read and r.key.startswith(key) and r.start > past)
+
+    def stop(self):
+        for gate in self._gates:
+            gate.open()
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        """A killed sidecar breaks its connections."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        request = Request(self.command, self.path, dict(self.headers))
+        self.server.requests.append(request)
+        fault = self.server.fault(request)
+        if isinstance(fault, Answer):
+            body = fault.body or f"<Error><Code>{fault.code}</Code></Error>".encode()
+            status, headers = fault.status, {"Content-Length": len(body), **fault.headers}
+        else:
+            status, headers, body = self._forward(request)
+        self.send_response_only(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if fault == CUT:
+            body, self.close_connection = body[: len(body) // 2], True
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def _forward(self, request):
+        # The Host header passes unchanged, so signatures stay valid.
+        upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream_port)
+        target = urlsplit(request.target)._replace(scheme="", netloc="").geturl()
+        upstream.request(request.method, target, headers=request.headers)
+        response = upstream.getresponse()
+        body = response.read()
+        upstream.close()
+        hop = ("connection", "transfer-encoding", "content-length")
+        headers = {name: value for name, value in response.getheaders() if name.lower() not in hop}
+        length = response.getheader("Content-Length", len(body))
+        return response.status, {**headers, "Content-Length": length}, body
+
+    def log_message(self, *_):
+        pass

@@ -1,0 +1,95 @@
+"""S3 servers as processes on loopback: MinIO, which checks signatures, and moto, which does not."""
+
+import os
+import subprocess
+import sys
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import boto3
+import botocore.exceptions
+from botocore.config import Config
+
+from .helpers import accepts, free_port, until
+
+KEY, SECRET = "testkey", "testsecret"
+
+
+def isolate_environment():
+    """Nothing may meet the settings or credentials of whoever runs it."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "MODELSHELF_"))]:
+        del os.environ[name]
+    os.environ.update(
+        AWS_ACCESS_KEY_ID=KEY,
+        AWS_SECRET_ACCESS_KEY=SECRET,
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_ENDPOINT_URL="http://127.0.0.1:9",  # so that a slip never reaches AWS
+        HF_HUB_DISABLE_TELEMETRY="1",
+        NO_PROXY="127.0.0.1,localhost",
+    )
+
+
+class S3Server:
+    def __init__(self, folder, minio=None, ca_bundle=None):
+        self.folder, self._minio, self._ca_bundle = folder, minio, ca_bundle
+        self.port = free_port()
+        self.url = f"{'https' if ca_bundle else 'http'}://127.0.0.1:{self.port}"
+
+    def start(self, secret=SECRET):
+        if self._minio:
+            command = [self._minio, "server", self.folder / "data", "--quiet"]
+            command += ["--address", f"127.0.0.1:{self.port}", "--certs-dir", self.folder / "certs"]
+        else:
+            command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(self.port)]
+        settings = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": secret}
+        settings |= dict.fromkeys(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"], "off")
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        self._process = subprocess.Popen(command, env=os.environ | settings, **quiet)
+        self.client = self.connect("s3", secret)
+        until(lambda: accepts(self.port) and self._answers(), seconds=60)
+        return self
+
+    def stop(self):
+        self._process.kill()
+        self._process.wait()
+
+    def connect(self, service, secret=SECRET):
+        return boto3.Session(KEY, secret, region_name="us-east-1").client(
+            service,
+            endpoint_url=self.url,
+            verify=self._ca_bundle,
+            config=Config(retries={"total_max_attempts": 1}),
+        )
+
+    def bucket(self):
+        return Bucket(self)
+
+    def _answers(self):
+        try:
+            return self.client.list_buckets()
+        except (botocore.exceptions.ClientError, botocore.exceptions.BotoCoreError):
+            return False
+
+
+class Bucket:
+    """Keys are given relative to `uri`, a prefix in a bucket of the test's own."""
+
+    def __init__(self, server):
+        self._server, self.name = server, f"test-{uuid.uuid4().hex[:12]}"
+        self.uri = f"s3://{self.name}/models"
+        server.client.create_bucket(Bucket=self.name)
+
+    def put(self, files, **options):
+        def put_one(key):
+            self._server.client.put_object(
+                Bucket=self.name, Key=f"models/{key}", Body=files[key], **options
+            )
+
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(put_one, files))
+
+    def delete(self, *keys):
+        for key in keys:
+            self._server.client.delete_object(Bucket=self.name, Key=f"models/{key}")

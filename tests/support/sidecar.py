@@ -1,0 +1,178 @@
+"""`modelshelf serve` and the SDK's users, as real processes."""
+
+import http.client
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+import psutil
+
+from modelshelf import Client
+
+from .helpers import allocated, until
+
+COMMAND = str(Path(sys.executable).with_name("modelshelf"))
+
+
+@dataclass
+class Reply:
+    status: int
+    headers: http.client.HTTPMessage
+    json: dict
+
+    @property
+    def refusal(self):
+        return self.status, self.json["error"]["code"]
+
+    @property
+    def message(self):
+        return self.json["error"]["message"]
+
+
+class Sidecar:
+    def __init__(self, flags, cache, env=None):
+        self.flags, self.cache, self.env = [str(flag) for flag in flags], cache, env or {}
+        self._log, self.port = cache.with_name(f"{cache.name}.log"), 0
+
+    def launch(self):
+        listen = f"127.0.0.1:{self.port}"
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [COMMAND, "serve", "--cache-dir", self.cache, "--listen", listen, *self.flags],
+                env=environment(self.env),
+                stderr=log,
+            )
+
+    def start(self, *more_flags):
+        """After a stop, on the same port and folder. A later flag beats an earlier one."""
+        self.flags += map(str, more_flags)
+        self.launch()
+
+        def address():
+            assert self.process.poll() is None, self.log
+            return re.search(r"listening on (\S+),", self.log)
+
+        self.url = until(address)[1]
+        if self.url.startswith("http"):
+            self.port = int(self.url.rpartition(":")[2])
+        self.client = Client(self.url)
+        return self
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(20)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def restart(self, *more_flags):
+        assert self.stop() == 0
+        return self.start(*more_flags)
+
+    def crash_and_restart(self, *more_flags):
+        self.kill()
+        return self.start(*more_flags)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def ask(self, method, target, body=None, headers=None, port=None):
+        connection = http.client.HTTPConnection("127.0.0.1", port or self.port, timeout=60)
+        data = json.dumps(body) if isinstance(body, dict) else body
+        connection.request(method, target, data, headers or {})
+        response = connection.getresponse()
+        reply = Reply(response.status, response.headers, json.load(response))
+        connection.close()
+        return reply
+
+    def load(self, name, **body):
+        """Over plain HTTP, so without a hold."""
+        return self.ask("POST", f"/v1/models/{quote(name, safe='')}/load", body)
+
+    def path(self, name, **body):
+        reply = self.load(name, **body)
+        assert reply.status == 200, reply.json
+        return Path(reply.json["path"])
+
+    def status(self, name):
+        return self.ask("GET", f"/v1/models/{quote(name, safe='')}").json
+
+    def cached(self):
+        return {model["name"] for model in self.client.models() if model["state"] == "cached"}
+
+    def leftovers(self):
+        """Files of a fetch that did not finish."""
+        unlinked = [blob for blob in (self.cache / "blobs").iterdir() if blob.stat().st_nlink == 1]
+        return [*(self.cache / "staging").iterdir(), *unlinked]
+
+    def allocated(self):
+        """With the sidecar frozen, so that the walk sees one moment."""
+        process = psutil.Process(self.process.pid)
+        process.send_signal(signal.SIGSTOP)
+        try:
+            os.waitpid(process.pid, os.WUNTRACED)
+            return allocated(self.cache)
+        finally:
+            process.send_signal(signal.SIGCONT)
+
+
+def environment(changes):
+    """A value of None removes the variable."""
+    return {name: str(value) for name, value in (os.environ | changes).items() if value is not None}
+
+
+def run(*arguments, env=None, cwd=None):
+    return subprocess.run(
+        [COMMAND, *map(str, arguments)],
+        env=environment(env or {}),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+
+
+class Program:
+    """Python in another process, which runs what it is sent and answers with a value."""
+
+    _LOOP = """
+        import json, os, sys
+        from modelshelf import *
+        for line in sys.stdin:
+            answer = None
+            exec(json.loads(line))
+            print(json.dumps(answer, default=str), flush=True)
+    """
+
+    def __init__(self):
+        self.process = subprocess.Popen(
+            [sys.executable, "-c", textwrap.dedent(self._LOOP)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def send(self, code):
+        print(json.dumps(textwrap.dedent(code)), file=self.process.stdin, flush=True)
+
+    def receive(self):
+        return json.loads(self.process.stdout.readline())
+
+    def do(self, code):
+        self.send(code)
+        return self.receive()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.process.stdin.close()
+        self.process.stdout.close()

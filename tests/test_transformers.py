@@ -1,0 +1,107 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from modelshelf import InvalidModel, Predictor
+from support.helpers import fingerprint, read, write
+
+TEXT = "What a film!"
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+
+def save_tiny_bert(folder, architecture):
+    import transformers
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "what", "a", "film", "!"]
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.BertConfig(vocab_size=len(words), num_hidden_layers=1, **sizes)
+    transformers.set_seed(0)
+    model = getattr(transformers, architecture)(config)
+    model.save_pretrained(folder)
+    write(folder, {"vocab.txt": "\n".join(words)})
+    return model
+
+
+def own_answer(task, folder, text=TEXT):
+    import transformers
+
+    return transformers.pipeline(task, model=str(folder))(text)
+
+
+@pytest.fixture
+def predict(serve, tmp_path):
+    sidecar = serve("--models", tmp_path / "models")
+
+    def call(name, text=TEXT, **options):
+        with Predictor(sidecar=sidecar.url, **options) as predictor:
+            return predictor.predict(name, text)
+
+    return call
+
+
+def test_a_folder_loads_as_the_pipeline_for_its_architecture(predict, tmp_path):
+    for architecture, task, text in [
+        ("BertForSequenceClassification", "text-classification", TEXT),
+        ("BertForTokenClassification", "token-classification", TEXT),
+        ("BertForMaskedLM", "fill-mask", "What a [MASK]!"),
+        ("BertModel", "feature-extraction", TEXT),
+    ]:
+        save_tiny_bert(folder := tmp_path / "models" / task, architecture)
+
+        assert predict(task, text) == own_answer(task, folder, text)
+
+    save_tiny_bert(tmp_path / "models/choice", "BertForMultipleChoice")
+    with pytest.raises(InvalidModel, match=r"no pipeline.*BertForMultipleChoice.*loader="):
+        predict("choice")
+
+
+def test_pickled_weights_need_trust(predict, tmp_path):
+    import torch
+
+    model = save_tiny_bert(folder := tmp_path / "models/m", "BertForSequenceClassification")
+    expected = own_answer("text-classification", folder)
+    (folder / "model.safetensors").unlink()
+    torch.save(model.state_dict(), folder / "pytorch_model.bin")
+
+    with pytest.raises(InvalidModel, match="trust_code=True"):
+        predict("m")
+    assert predict("m", trust_code=True) == expected
+
+
+def test_a_models_own_code_never_runs_without_trust(predict, tmp_path):
+    save_tiny_bert(folder := tmp_path / "models/m", "BertModel")
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"architectures": ["Own"], "auto_map": {"AutoModel": "own.Own"}}
+    ran = tmp_path / "ran"
+    write(folder, {"config.json": json.dumps(config), "own.py": f"open({str(ran)!r}, 'w')"})
+
+    with pytest.raises(InvalidModel, match="brings its own code"):
+        predict("m")
+    assert not ran.exists()
+
+
+@pytest.mark.outside
+def test_a_published_model_answers_as_transformers_does(bucket, serve, tmp_path):
+    from huggingface_hub import snapshot_download
+
+    wanted = ["config.json", "model.safetensors", "tokenizer_config.json", "vocab.txt"]
+    published = Path(snapshot_download(SENTIMENT, allow_patterns=wanted))
+    expected = own_answer("text-classification", published)
+    files = {
+        f"sentiment/1/{name}": data for name, data in read(published).items() if name in wanted
+    }
+    bucket.put(files)
+    local = write(tmp_path / "models", files)
+    before = fingerprint(local)
+
+    for arguments in [
+        {"models": bucket.uri, "cache_dir": tmp_path / "from-s3"},
+        {"models": local, "cache_dir": tmp_path / "in-place"},
+        {"sidecar": serve("--models", bucket.uri).url},
+    ]:
+        with Predictor(**arguments) as predictor:
+            assert predictor.predict("sentiment", TEXT) == expected
+
+    assert expected[0]["label"] == "POSITIVE"
+    assert fingerprint(local) == before
