@@ -82,6 +82,8 @@ def test_files_beside_the_versions_come_along_and_folders_do_not(sidecar, bucket
         (["1/w", "01/w"], "are each version 1"),
         (["1.0/w", "1.1/w", "README.md"], "folders like '1.0'"),
         (["1/model.tar.gz"], "is an archive"),
+        (["config.pbtxt"], "but no version"),
+        (["1/w", "2/w", "LATEST/w"], "make it a text file"),
     ],
 )
 def test_layouts_that_cannot_be_served_say_why(sidecar, bucket, keys, cause):
@@ -115,6 +117,34 @@ def test_the_latest_is_the_highest_complete_version(sidecar, bucket):
     assert sidecar.leftovers() == []
 
 
+@pytest.mark.parametrize(
+    "begun",
+    [
+        {"config.json": '{"architectures": ["Bert"], "model_type": "bert"}', "vocab.txt": "a"},
+        {"variables/variables.data-00000-of-00001": "x"},
+    ],
+)
+def test_an_upload_that_has_only_begun_is_not_the_latest(sidecar, bucket, begun):
+    bucket.put({"m/1/config.json": "{}"} | {f"m/2/{name}": data for name, data in begun.items()})
+
+    assert sidecar.load("m").json["version"] == 1
+
+
+def test_a_flaw_in_every_version_costs_few_downloads(sidecar, bucket, relay):
+    pointer = "version https://git-lfs.github.com/spec/v1\noid %d"
+    bucket.put({f"m/{version}/model.safetensors": pointer % version for version in range(20)})
+
+    assert ["Git LFS pointer" in sidecar.load("m").message for _ in range(2)] == [True, True]
+    assert len(relay.reads()) == 3
+
+
+def test_latest_overwritten_between_its_listing_and_its_read(sidecar, bucket, relay):
+    bucket.put({"m/1/w": "1", "m/2/w": "2", "m/LATEST": "2"})
+    relay.fault = lambda request: bucket.put({"m/LATEST": "1"}) if request.is_read else None
+
+    assert sidecar.load("m").json["version"] == 1
+
+
 def test_a_ready_file_gates_a_version(serve, bucket):
     bucket.put({"m/1/w": "1", "m/1/_SUCCESS": b"", "m/2/w": "2"})
     sidecar = serve("--models", bucket.uri, "--ready-file", "_SUCCESS")
@@ -136,6 +166,8 @@ def test_a_model_that_is_one_file(serve, bucket):
     assert "give the name with its suffix" in sidecar.load("two").message
     listed = [model["name"] for model in sidecar.client.models(all=True)]
     assert listed == ["churn", "deep", "named", "two.onnx", "two.pt"]
+    bucket.put({"hollow.onnx": b""})
+    assert "is an empty file" in sidecar.load("hollow").message
 
 
 def test_names_of_two_parts(serve, bucket):
@@ -168,15 +200,13 @@ def test_multipart_and_encoded_objects_arrive_as_stored(s3, sidecar, bucket, tmp
 def test_a_prefix_that_does_not_exist_is_never_an_empty_success(serve, bucket, missing):
     bucket.put({"m/w": "w"})
     uri = missing.format(bucket=bucket.name)
-    sidecar = serve("--models", uri, "--model", f"named={uri}/m")
+    alone, mixed = serve("--models", uri), serve("--models", uri, "--model", f"named={uri}/m")
 
-    for reply in (
-        sidecar.load("m"),
-        sidecar.load("named"),
-        sidecar.ask("GET", "/v1/models?all=true"),
-    ):
+    for reply in alone.load("m"), mixed.load("named"), alone.ask("GET", "/v1/models?all=true"):
         assert reply.refusal == (404, "not_found")
         assert uri in reply.message
+    assert uri in mixed.ask("GET", "/v1/models?all=true").json["notice"]
+    assert "cannot serve 'm'" in alone.log
 
 
 def test_not_found_is_remembered_until_a_refresh(sidecar, bucket, relay):

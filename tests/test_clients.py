@@ -1,7 +1,6 @@
 import asyncio
 import inspect
 import os
-import shutil
 import subprocess
 import sys
 
@@ -118,6 +117,12 @@ def test_an_async_lease_ends_with_its_block_and_a_cancelled_load_takes_none(
     assert asyncio.run(main()) == [1]
 
 
+def test_an_async_client_serves_one_event_loop_after_another(sidecar):
+    client = AsyncClient(sidecar.url)
+
+    assert [asyncio.run(client.stats())["hits"] for _ in range(2)] == [0, 0]
+
+
 def test_leases_on_one_snapshot_share_a_descriptor_and_the_last_ends_it(sidecar, bucket):
     bucket.put({"m/w": "w"})
 
@@ -150,7 +155,7 @@ def test_a_snapshot_evicted_before_it_is_locked_is_asked_for_again(sidecar, buck
 
 def test_a_cache_folder_that_the_caller_cannot_see_is_explained(sidecar, bucket):
     bucket.put({"m/w": "w"})
-    shutil.rmtree(os.path.dirname(sidecar.load("m").json["lock"]))
+    os.unlink(sidecar.load("m").json["lock"])
 
     with pytest.raises(ModelShelfError, match="mount that volume at the same path"):
         sidecar.client.load("m")

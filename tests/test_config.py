@@ -7,6 +7,7 @@ from modelshelf import BadRequest
 from modelshelf_sidecar.config import load_settings
 from modelshelf_sidecar.contract.locations import LocalLocation, S3Location
 from support.helpers import write
+from support.sidecar import run
 
 CLEAN = """\
 models: s3://bucket/models
@@ -95,6 +96,16 @@ def test_a_flag_beats_a_variable_and_that_beats_the_file(tmp_path):
     assert (settings.models.path, settings.cache_dir) == (Path("/flag"), Path("/cache/variable"))
     assert settings.ready_file == "file"
     assert settings.model == {"a": LocalLocation(Path("/a")), "b": S3Location("b", "day=1")}
+
+
+def test_settings_that_would_be_lost_in_silence(from_file, caplog):
+    load_settings({"models": "/m"}, {"MODELSHELF_DISK_BUGDET": "1GB", "MODELSHELF_SIDECAR": "x"})
+    from_file("models: /m\ndisk_budget:")
+
+    typo, empty = caplog.messages
+    assert "did you mean MODELSHELF_DISK_BUDGET?" in typo
+    assert "disk_budget has no value" in empty
+    assert "takes one repository" in run("serve", "--models", "a", "--models", "b").stderr
 
 
 @pytest.mark.parametrize("listen", ["0.0.0.0:1", ":1", "[::]:1", "some-host:1"])

@@ -1,6 +1,9 @@
 """The sidecar that predictors start and share."""
 
 import os
+import shutil
+import tempfile
+from pathlib import Path
 
 import psutil
 import pytest
@@ -77,6 +80,18 @@ def test_any_user_restarts_it_with_the_budget_that_it_had(bucket, program, tmp_p
             "A",
             1,
         ]
+
+
+def test_it_comes_back_after_its_folder_is_deleted(models):
+    with tempfile.TemporaryDirectory(dir="/tmp") as short:
+        cache = Path(short, "cache")
+        with Predictor(models=models, cache_dir=cache, loader=reader) as predictor:
+            first = sidecar_of(cache)
+            shutil.rmtree(cache)
+
+            assert predictor.predict("a", "w") == "A"
+            until(lambda: has_gone(first))
+            assert sidecar_of(cache).is_running()
 
 
 def test_a_forked_child_keeps_its_models_and_the_sidecar(models, program, tmp_path):

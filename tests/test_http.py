@@ -32,6 +32,8 @@ def test_every_route_answers_as_the_spec_says(sidecar, bucket):
     seen = set()
     for path, operations in spec["paths"].items():
         for method, operation in operations.items():
+            if operation["operationId"] in ("events", "report"):  # They are in test_two_tiers.py.
+                continue
             body = {"lease_seconds": 5} if operation["operationId"] == "renew_lease" else None
             reply = sidecar.ask(method.upper(), path.format(name="m", id=lease["id"]), body)
             answer = operation["responses"].get(
@@ -52,8 +54,15 @@ def test_the_answer_to_a_load_and_the_counters(sidecar, bucket):
 
     folder = re.fullmatch(r"(.*)/files/v7", miss["path"])[1]
     assert miss == {
-        "name": "m", "version": 7, "revision": miss["revision"], "path": miss["path"],
-        "bytes": 5, "local": False, "hit": False, "lock": f"{folder}/lock", "lease": None,
+        "name": "m",
+        "version": 7,
+        "revision": miss["revision"],
+        "path": miss["path"],
+        "bytes": 5,
+        "local": False,
+        "hit": False,
+        "lock": f"{folder}/lock",
+        "lease": None,
     }
     assert hit == miss | {"hit": True}
     assert sidecar.client.evict("m") == [7]

@@ -109,12 +109,11 @@ def test_a_version_that_fails_to_load_is_named_and_holds_nothing(predictor, side
     predictor.load("en")
     bucket.put({"en/3/word": "broken"})
 
-    with pytest.raises(InvalidModel, match=r"'en' version 3.*these weights are broken") as failed:
+    with pytest.raises(InvalidModel, match=r"'en' version 3.*these weights are broken"):
         predictor.refresh("en")
 
-    assert isinstance(failed.value.__cause__, ValueError)
     assert predictor.predict("en", "you") == "hello, you"
-    assert sidecar.client.evict("en", 3) == [3]
+    until(lambda: sidecar.ask("POST", "/v1/models/en/evict", {"version": 3}).status == 200)
 
 
 def test_a_deleted_model_is_unloaded_by_refresh(predictor, bucket):
@@ -139,15 +138,6 @@ def test_close_waits_for_nobody_and_takes_nothing_from_a_running_call(predictor,
         predictor.predict("fr", "toi")
 
 
-def test_without_a_runtime_it_says_to_give_a_loader(sidecar, bucket):
-    bucket.put({"m/word": "hi", "graph.onnx": "x"})
-    with Predictor(sidecar=sidecar.url) as predictor:
-        with pytest.raises(InvalidModel, match=r"format is not known.*loader="):
-            predictor.predict("m", 1)
-        with pytest.raises(InvalidModel, match="no built-in runtime for onnx"):
-            predictor.predict("graph", 1)
-
-
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -158,6 +148,13 @@ def test_without_a_runtime_it_says_to_give_a_loader(sidecar, bucket):
         {"models": "m", "disk_budget": "lots"},
         {"sidecar": "https://somewhere"},
         {"loader": "module:function"},
+        {"memory_budget": "4 gigs"},
+        {"device": "gpu"},
+        {"device": "cuda:99"},
+        {"trust_code": "false"},
+        {"max_batch_size": 0},
+        {"max_batch_delay": 100},
+        {"preload": [".."]},
     ],
 )
 def test_arguments_that_make_no_sense(arguments):

@@ -377,6 +377,14 @@ class TestPromise5AHitWaitsForNothing:
         assert read(sidecar.path("small")) == {"w": b"w"}
         assert not large.done()
 
+    def test_a_stalled_model_stops_no_other(self, sidecar, bucket, relay, background):
+        bucket.put({f"stalled/{i}.bin": content(i) for i in range(40)} | {"sound/w": "w"})
+        relay.gate_reads("stalled/")
+        background(sidecar.load, "stalled")
+        until(lambda: len(relay.reads("stalled/")) == 32)
+
+        assert sidecar.load("sound", timeout=8).status == 200
+
     def test_a_hit_in_memory_needs_no_sidecar(self, sidecar, bucket):
         bucket.put({"a/w": "weights"})
         with Predictor(

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from modelshelf import CacheFull, InvalidModel, ModelNotFound, UpstreamError
@@ -121,3 +123,51 @@ def test_only_a_listing_without_the_model_deletes_it(sidecar, bucket, relay):
         sidecar.client.refresh("m")
     assert sidecar.load("m").status == 404
     until(lambda: not path.exists())
+
+
+def test_a_latest_file_whose_only_version_is_gone_changes_nothing(sidecar, bucket):
+    bucket.put({"m/LATEST": "3", "m/config.pbtxt": "c", "m/README.md": "r", "m/3/w": "w"})
+    path = sidecar.path("m")
+    bucket.delete("m/3/w")
+
+    with pytest.raises(InvalidModel, match="says '3'"):
+        sidecar.client.refresh("m")
+    assert sidecar.path("m") == path
+
+
+def test_the_latest_is_not_evicted_for_an_older_version(serve, bucket):
+    bucket.put({f"m/{version}/w": content(version, MiB) for version in (1, 2)})
+    sidecar = serve("--models", bucket.uri, "--disk-budget", "2.5MiB")
+    latest, _ = sidecar.path("m"), sidecar.path("m", version=1)
+    bucket.put({"m/1/w": content("new", MiB)})
+
+    assert sidecar.client.refresh("m")["version"] == 2
+    assert latest.exists()
+
+
+def test_two_refreshes_do_not_hold_each_others_room(serve, bucket, background):
+    bucket.put({f"{name}/1/w": content(name, MiB) for name in "ab"})
+    sidecar = serve("--models", bucket.uri, "--disk-budget", "2.5MiB")
+    for name in "ab":
+        sidecar.path(name)
+    bucket.put({f"{name}/2/w": content(name * 2, MiB) for name in "ab"})
+
+    refreshes = [background(sidecar.client.refresh, name) for name in "ab"]
+
+    assert [refresh.result()["version"] for refresh in refreshes] == [2, 2]
+
+
+def test_files_deleted_behind_its_back_come_again(sidecar, bucket):
+    files = {"a": b"a", "b": b"b"}
+    bucket.put({f"m/1/{name}": data for name, data in files.items()})
+
+    shutil.rmtree(sidecar.path("m"))
+    assert read(sidecar.path("m")) == files
+
+    (sidecar.path("m") / "a").unlink()
+    assert not sidecar.client.refresh("m")["changed"]
+    assert read(sidecar.path("m")) == files
+
+    shutil.rmtree(sidecar.cache)
+    assert "restart the sidecar" in sidecar.load("m").message
+    assert "was deleted" in sidecar.ask("GET", "/healthz").message

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from support.helpers import MiB, accepts, allocated, content, read, until, write
+from support.relay import Answer
 from support.sidecar import run
 
 
@@ -57,6 +58,26 @@ def test_a_damaged_snapshot_is_dropped_and_a_pinned_one_comes_back(sidecar, buck
 
     until(lambda: sidecar.cached() == {"pinned", "sound"})
     assert read(sidecar.path("pinned")) == {"w": b"ppp"}
+
+
+def test_a_damaged_snapshot_stays_for_its_holder_and_others_get_a_new_one(sidecar, bucket):
+    bucket.put({"m/a": "a", "m/b": "b"})
+    with sidecar.client.load("m") as lease:
+        (lease.path / "a").unlink()
+
+        assert read(sidecar.restart().path("m")) == {"a": b"a", "b": b"b"}
+        assert read(lease.path) == {"b": b"b"}
+    until(lambda: not lease.path.exists())
+
+
+def test_a_pin_on_a_second_name_outlasts_a_restart_in_an_outage(sidecar, bucket, relay):
+    bucket.put({"c.onnx": "onnx"})
+    sidecar.path("c.onnx")
+    sidecar.client.pin("c")
+    relay.fault = lambda request: Answer(403)
+
+    assert sidecar.restart().load("c").json["hit"]
+    assert sidecar.ask("POST", "/v1/models/c.onnx/evict").status == 409
 
 
 def test_a_copy_of_the_folder_serves_and_shares_its_files_again(serve, sidecar, bucket, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import trustme
 
 from modelshelf import UpstreamError
-from support.helpers import MiB, content, free_port, read, write
+from support.helpers import MiB, content, free_port, read, until, write
 from support.relay import Answer
 from support.s3 import KEY, SECRET, S3Server
 
@@ -85,10 +85,39 @@ def test_a_bucket_in_another_region_is_followed(sidecar, bucket, relay):
     assert read(sidecar.path("m")) == {"w": b"w"}
 
 
-def test_a_web_server_is_not_taken_for_an_empty_bucket(sidecar, relay):
-    relay.fault = lambda request: Answer(200, body=b"<html><p>Sign in</p></html>")
+def test_what_is_not_s3_is_not_taken_for_an_empty_bucket(sidecar, relay):
+    no_etag = "<IsTruncated>false</IsTruncated><Contents><Key>k</Key><Size>1</Size></Contents>"
+    for inside in "<p>Sign in</p>", "<IsTruncated>true</IsTruncated>", no_etag:
+        answer = Answer(200, body=f"<Page>{inside}</Page>".encode())
+        relay.fault = lambda request, answer=answer: answer
 
-    assert "does not answer as S3" in sidecar.load("m").message
+        assert "does not answer as S3" in sidecar.load("m").message
+
+
+def test_a_revision_that_cannot_be_read_is_not_tried_without_end(sidecar, bucket, relay):
+    bucket.put({"m/w": "w"})
+    relay.fault = lambda request: Answer(403) if request.is_read else None
+
+    assert {sidecar.load("m").refusal for _ in range(10)} == {(502, "upstream_denied")}
+    assert len(relay.reads()) < 5
+
+    relay.fault = lambda request: None
+    assert sidecar.client.refresh("m")["changed"]
+
+
+def test_a_shared_file_is_read_from_its_own_key_if_anothers_fails(
+    sidecar, bucket, relay, background
+):
+    bucket.put({"denied/w": "same", "allowed/w": "same"})
+    gate = relay.gate_reads("denied/")
+    relay.fault = lambda r: gate(r) or (Answer(403) if r.key == "denied/w" else None)
+    denied = background(sidecar.load, "denied")
+    gate.wait()
+    allowed = background(sidecar.path, "allowed")
+    until(lambda: sidecar.status("allowed")["fetches"])
+    gate.open()
+
+    assert (denied.result().status, read(allowed.result())) == (502, {"w": b"same"})
 
 
 def test_no_signature_reaches_an_error_or_the_log(sidecar, bucket, relay):

@@ -21,11 +21,10 @@ from hypothesis.stateful import (
 
 from modelshelf import CacheFull, ModelInUse, ModelShelfError, ModelTooLarge
 from modelshelf._lease import take_lease
-from modelshelf_sidecar.cache import Patience
 from modelshelf_sidecar.catalog import Catalog
 from modelshelf_sidecar.contract.locations import parse_location
 from modelshelf_sidecar.contract.sizes import parse_size
-from modelshelf_sidecar.shelf import Shelf
+from modelshelf_sidecar.shelf import Patience, Shelf
 from modelshelf_sidecar.sources import open_source
 from modelshelf_sidecar.store.folder import CacheFolder
 from support.helpers import KiB, allocated, content, read
@@ -147,10 +146,10 @@ class ShelfMachine(RuleBasedStateMachine):
 
     @rule()
     def restart(self):
-        disk = self.shelf.cache.disk_stats()
+        disk = self.shelf.room.disk_stats()
         self.stop()
         self.start()
-        assert self.shelf.cache.disk_stats() == disk
+        assert self.shelf.room.disk_stats() == disk
 
     @invariant()
     def the_same_models_are_cached(self):
@@ -160,7 +159,7 @@ class ShelfMachine(RuleBasedStateMachine):
 
     @invariant()
     def the_disk_is_within_the_ledger_and_the_budget(self):
-        disk = self.shelf.cache.disk_stats()
+        disk = self.shelf.room.disk_stats()
         assert disk["reserved"] == 0
         assert allocated(self.folder.root) <= disk["used"] <= BUDGET
 

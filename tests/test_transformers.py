@@ -56,6 +56,26 @@ def test_a_folder_loads_as_the_pipeline_for_its_architecture(predict, tmp_path):
         predict("choice")
 
 
+def test_pipelines_load_and_run_side_by_side(predict, tmp_path, background):
+    for index in range(6):
+        save_tiny_bert(folder := tmp_path / f"models/m{index}", "BertForMaskedLM")
+
+    calls = [background(predict, f"m{index}", "a [MASK]") for index in range(6)]
+
+    assert [call.result() for call in calls] == [own_answer("fill-mask", folder, "a [MASK]")] * 6
+
+
+def test_a_batch_gives_each_text_the_answer_it_would_get_alone(serve, tmp_path, background):
+    save_tiny_bert(folder := tmp_path / "models/m", "BertForSequenceClassification")
+    sidecar, texts = serve("--models", folder.parent), [TEXT, "film", "a a a a film !"]
+
+    with Predictor(sidecar=sidecar.url, max_batch_size=3, max_batch_delay=20) as predictor:
+        answers = [call.result() for call in [background(predictor.predict, "m", t) for t in texts]]
+
+    for text, (answer,) in zip(texts, answers, strict=True):
+        assert answer == pytest.approx(own_answer("text-classification", folder, text)[0])
+
+
 def test_pickled_weights_need_trust(predict, tmp_path):
     import torch
 

@@ -18,9 +18,10 @@ from modelshelf_sidecar.contract.errors import (
     UpstreamError,
 )
 
+from . import runtimes
 from ._lease import Lease
 from .client import AsyncClient, Client
-from .predictor import Predictor
+from .predictor import Prediction, Predictor
 
 __all__ = [
     "AsyncClient",
@@ -36,7 +37,9 @@ __all__ = [
     "ModelNotReady",
     "ModelShelfError",
     "ModelTooLarge",
+    "Prediction",
     "Predictor",
     "SidecarUnavailable",
     "UpstreamError",
+    "runtimes",
 ]

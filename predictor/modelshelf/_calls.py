@@ -15,7 +15,16 @@ from modelshelf_sidecar.contract.errors import (
     error_for,
 )
 from modelshelf_sidecar.contract.names import parse_name, parse_version
-from modelshelf_sidecar.contract.wire import Loaded, ModelPage, ModelStatus, Refreshed, Stats
+from modelshelf_sidecar.contract.wire import (
+    Loaded,
+    ModelPage,
+    ModelStatus,
+    Outdated,
+    Pinned,
+    Refreshed,
+    Report,
+    Stats,
+)
 
 from ._lease import Lease, take_lease
 
@@ -59,13 +68,17 @@ def load(name: str, version: Version, timeout: float | None) -> Call[Lease]:
             if lease := take_lease(answer):
                 return lease
         except OSError as error:
+            remedy = (
+                "give the sidecar a --cache-dir that this user may read"
+                if isinstance(error, PermissionError)
+                else "check the volume, and the limit on open files"
+            )
             raise ModelShelfError(
-                f"cannot hold {answer['path']}: {error.strerror}; check that this user may read "
-                "the cache folder, and the limit on open files"
+                f"cannot hold {answer['path']}: {error.strerror}; {remedy}"
             ) from None
     raise ModelShelfError(
         f"the sidecar has {name!r} at {answer['path']}, but this process finds nothing there: "
-        "mount that volume at the same path here or, if files were deleted, restart the sidecar"
+        "mount that volume at the same path here or, if files were deleted, refresh the model"
     )
 
 
@@ -79,16 +92,22 @@ def refresh(name: str) -> Call[Refreshed]:
     return _ask("POST", _model(name, "/refresh"))
 
 
-def pin(name: str) -> Call[None]:
-    yield from _ask("PUT", _model(name, "/pin"))
+def pin(name: str) -> Call[Pinned]:
+    return _ask("PUT", _model(name, "/pin"))
 
 
-def unpin(name: str) -> Call[None]:
-    yield from _ask("DELETE", _model(name, "/pin"), _QUICK_SECONDS)
+def unpin(name: str) -> Call[Pinned]:
+    return _ask("DELETE", _model(name, "/pin"), _QUICK_SECONDS)
 
 
-def model(name: str) -> Call[ModelStatus]:
-    return _ask("GET", _model(name))
+def model(name: str, at_source: bool = False) -> Call[ModelStatus]:
+    return _ask("GET", _model(name, "?source=true" if at_source else ""))
+
+
+def report(report: Report) -> Call[list[Outdated]]:
+    target = f"/v1/predictors/{report['predictor']['id']}"
+    answer = yield from _ask("PUT", target, _QUICK_SECONDS, **report)
+    return list(answer["outdated"])
 
 
 def models(everything: bool) -> Call[list[ModelStatus]]:

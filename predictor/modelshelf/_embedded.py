@@ -76,12 +76,16 @@ class EmbeddedTransport(Transport):
             "embedded": self._identity,
         }
         self._environ = dict(os.environ)  # A restart must lead to the same sources.
-        self._leave = weakref.finalize(self, os.close, _join(self._folder))
+        self._membership = _join(self._folder)
+        self._leave = weakref.finalize(self, os.close, self._membership)
         try:
             self._ensure_running()
         except BaseException:
             self._leave()
             raise
+
+    def passive(self) -> Transport:
+        return Transport(str(self.address), token="")
 
     def close(self) -> None:
         """As the last user, waits for the sidecar to go: the folder is then free for any use."""
@@ -106,6 +110,7 @@ class EmbeddedTransport(Transport):
         deadline = time.monotonic() + _START_SECONDS
         while time.monotonic() < deadline:
             if not self._is_listening():
+                self._rejoin()
                 self._start()
             elif owner := read_owner(self._folder):
                 self._check_agrees(owner)
@@ -117,6 +122,13 @@ class EmbeddedTransport(Transport):
             f"the sidecar in {self._folder} did not start within {_START_SECONDS} s: "
             "run `modelshelf serve` on that folder to see why"
         )
+
+    def _rejoin(self) -> None:
+        """The folder may have been deleted, and a new one's sidecar would find no users."""
+        descriptor = _join(self._folder)
+        if self._leave.alive:
+            os.dup2(descriptor, self._membership, inheritable=False)
+        os.close(descriptor)
 
     def _is_listening(self) -> bool:
         try:

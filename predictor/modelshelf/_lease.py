@@ -26,10 +26,14 @@ class _Hold:
 
 
 _holds: weakref.WeakValueDictionary[str, _Hold] = weakref.WeakValueDictionary()
+_entered: set["Lease"] = set()
 
 
 class Lease:
-    """A model's files, which stay at `path` until the lease is closed or this process ends."""
+    """A model's files, which stay at `path` until the lease is closed or this process ends.
+
+    As with an open file, a lease outside a `with` block also ends when it is garbage-collected.
+    """
 
     def __init__(self, answer: Loaded, hold: _Hold | None) -> None:
         self.name: str = answer["name"]
@@ -43,8 +47,10 @@ class Lease:
 
     def close(self) -> None:
         self._hold = None
+        _entered.discard(self)
 
     def __enter__(self) -> Self:
+        _entered.add(self)
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -1,180 +1,318 @@
-"""The models that a predictor has loaded: one load for each, and none dropped while in use."""
+"""The loaded models, in an LRU under a budget of bytes. One in use is never unloaded.
 
+Decisions are made under one short lock. Unloading happens outside it, and a model's bytes count
+until that is done.
+"""
+
+import gc
+import logging
 import os
 import threading
+import time
 import weakref
-from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import ExitStack
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from modelshelf_sidecar.contract.errors import BadRequest, ModelInUse, ModelNotReady
+from modelshelf_sidecar.contract.errors import BadRequest, CacheFull, ModelInUse
+from modelshelf_sidecar.contract.sizes import format_size
 
+from ._budget import Budget
+from ._gauge import Gauge
 from ._lease import Lease
+from ._workers import Workers
+
+log = logging.getLogger("modelshelf")
 
 Key = tuple[str, int | None]  # a name, and a version or None for the latest
+# A user is the id of its thread, which tells a forked child whose calls it has inherited.
+ON_EVENT_LOOP = 0
+
+ROOM_WAIT_SECONDS = 30.0
+_UNRETURNED_SHARE = 32  # a collection is due when 1/32 of the budget has not come back
+
+# One for the process, and held across a fork, so that a child never sees half of a change.
+_lock = threading.Lock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Resident:
     """A loaded model. It keeps its lease, since its weights may be mapped from the files."""
 
     model: Any
     lease: Lease
+    size: int = 0
+    growth: int = 0
     keys: set[Key] = field(default_factory=set)  # what it answers for
-    users: int = 0
+    users: list[int] = field(default_factory=list)
+    hits: int = 0
 
 
 class Memory:
-    def __init__(
-        self, lease: Callable[[str, int | None], Lease], load: Callable[[Lease], Any]
-    ) -> None:
-        self._lease, self._load = lease, load
-        self._residents: dict[tuple[str, str], Resident] = {}  # by name and revision
+    def __init__(self, budget: Budget, gauge: Gauge, unloader: Callable[[Any], object] | None):
+        self.budget = budget
+        self.changed = False  # since the last report
+        self._gauge, self._unloader = gauge, unloader
+        # By name and revision, the least recently used first.
+        self._residents: OrderedDict[tuple[str, str], Resident] = OrderedDict()
         self._serving: dict[Key, Resident] = {}
         self._closed = False
-        self._reset_threads()
-        _memories.add(self)
+        self._start_afresh()
 
-    def acquire(self, key: Key, timeout: float | None) -> Resident:
-        """The model, loaded if need be, and kept until `release`."""
-        while True:
-            with self._lock:
-                self._check_open()
-                if resident := self._serving.get(key):
-                    resident.users += 1
-                    return resident
-                loading = self._loading.get(key) or self._start(key)
-            try:
-                loading.exception(timeout)
-            except TimeoutError:
-                raise ModelNotReady(
-                    f"{key[0]!r} was not ready within {timeout:g} s; the load goes on, so try again"
-                ) from None
-            loading.result()
+    def _start_afresh(self) -> None:
+        self.hits = self.evictions = 0
+        self._loaded: int = sum(resident.size for resident in self._residents.values())
+        self._reserved: int = 0  # for loads that are running
+        self._leaving: int = 0  # of models that are being unloaded
+        self._waiting = 0
+        self._unloading: Counter[str] = Counter()
+        self._room: threading.Condition = threading.Condition(_lock)
+        self._background = Workers("unload", 1)
 
-    def release(self, resident: Resident) -> None:
-        with self._lock:
-            resident.users -= 1
-            self._drop_if_unused(resident)
+    @property
+    def used(self) -> int:
+        return self._loaded + self._reserved + self._leaving
 
-    def renew(self, key: Key) -> None:
-        """Loads what the sidecar has for the key now. The old model answers until that is done."""
-        with self._lock:
-            earlier = self._loading.get(key)
-        if earlier:
-            earlier.exception()  # It may have asked before the change.
-        with self._lock:
-            loading = self._loading.get(key) or self._start(key)
-        loading.result()
+    @property
+    def count(self) -> int:
+        return len(self._residents)
 
-    def keys(self, name: str) -> list[Key]:
-        with self._lock:
-            return [key for key in (*self._serving, *self._loading) if key[0] == name]
+    def acquire(self, key: Key, user: int, hit: bool = True) -> Resident | None:
+        """The model if it is loaded, kept until `release`."""
+        with _lock:
+            if resident := self._serving.get(key):
+                resident.users.append(user)
+                if hit:
+                    resident.hits += 1
+                    self.hits += 1
+                    self._residents.move_to_end((key[0], resident.lease.revision))
+            return resident
+
+    def share(self, resident: Resident, user: int) -> None:
+        """Adds a user to a model that the caller has acquired."""
+        with _lock:
+            resident.users.append(user)
+
+    def release(self, resident: Resident, user: int) -> None:
+        with _lock:
+            resident.users.remove(user)
+            if resident.users:
+                return
+            if self._waiting:
+                self._room.notify_all()
+            if resident.keys:
+                return
+            self._retire(resident)
+        if user == ON_EVENT_LOOP:
+            self._background.submit(partial(self._unload, [resident]))
+        else:
+            self._unload([resident])
+
+    def revision_for(self, key: Key) -> str | None:
+        resident = self._serving.get(key)
+        return resident.lease.revision if resident else None
+
+    def reuse(self, key: Key, lease: Lease, user: int) -> Resident | None:
+        """Lets the lease's revision answer for the key, if it is loaded under another."""
+        with _lock:
+            if not (resident := self._residents.get((lease.name, lease.revision))):
+                return None
+            resident.users.append(user)
+            leaving = self._assign(key, resident)
+        self._unload(leaving)
+        return resident
+
+    @contextmanager
+    def room_for(self, what: str, size: int) -> Iterator[Callable[[Key, Resident], None]]:
+        """Unloads what it takes to fit `size`. Gives a function that puts the model there."""
+        self._reserve(what, size)
+        reserved = size
+
+        def admit(key: Key, resident: Resident) -> None:
+            nonlocal reserved
+            with _lock:
+                self._reserved, reserved = self._reserved - reserved, 0
+                self._loaded += resident.size
+                self._residents[key[0], resident.lease.revision] = resident
+                # After `close` it answers for nothing, and so goes when its loader lets go.
+                leaving = [] if self._closed else self._assign(key, resident)
+            self._unload(leaving)
+            self.trim()  # It may have turned out larger than was expected.
+
+        try:
+            yield admit
+        finally:
+            with _lock:
+                self._reserved -= reserved
+                self._room.notify_all()
+
+    def discard(self, resident: Resident) -> None:
+        """Unloads a model that was never admitted, and leaves its lease to the caller."""
+        with self._gauge.unloading(resident.size, resident.growth, tolerance=0):
+            self._drop_model(resident)
+
+    def trim(self) -> None:
+        with _lock:
+            leaving = self._evict(self._victims(self._shortfall(0)))
+        self._unload(leaving)
+
+    def give_way(self, path: str) -> None:
+        """Unloads the model at this path if it is idle, as the disk has a better use for it."""
+        with _lock:
+            idle = (r for r in self._residents.values() if not r.users)
+            leaving = self._evict([r for r in idle if str(r.lease.path) == path])
+        self._unload(leaving)
 
     def forget(self, key: Key) -> None:
-        with self._lock:
-            self._assign(key, None)
+        with _lock:
+            leaving = self._assign(key, None)
+        self._unload(leaving)
 
     def evict(self, name: str, version: int | str | None) -> None:
-        """Drops one version, the latest (None) or "all"; or nothing, if one of them is in use."""
-        with self._lock:
-            residents = [
+        """Unloads one version, the latest (None) or "all"; or nothing, if one of them is in use."""
+        with _lock:
+            chosen = [
                 resident
                 for resident in self._residents.values()
                 if resident.lease.name == name
                 and (version in ("all", resident.lease.version) or (name, version) in resident.keys)
             ]
-            if any(resident.users for resident in residents):
+            if any(resident.users for resident in chosen):
                 raise ModelInUse(f"this predictor is using {name!r}: evict it when that call ends")
-            for key in [key for resident in residents for key in resident.keys]:
-                self._assign(key, None)
+            leaving = self._evict(chosen)
+        self._unload(leaving, thorough=True)
+        with _lock:  # Another thread may be unloading it, and its lease ends only then.
+            self._room.wait_for(lambda: not self._unloading[name], ROOM_WAIT_SECONDS)
 
-    def loaded(self) -> list[Lease]:
-        with self._lock:
-            return [resident.lease for resident in self._residents.values()]
+    def serving(self) -> list[tuple[Key, Resident]]:
+        """The least recently used first."""
+        with _lock:
+            return [(key, r) for r in self._residents.values() for key in r.keys]
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise BadRequest("this predictor is closed: make a new one")
 
     def close(self) -> None:
         """A model that is in use goes when its last call ends."""
-        with self._lock:
+        with _lock:
             self._closed = True
-            for key in list(self._serving):
-                self._assign(key, None)
+            leaving = [r for key in list(self._serving) for r in self._assign(key, None)]
+            self._room.notify_all()
+        self._unload(leaving, thorough=True)
+        self.budget.close()
 
-    def _start(self, key: Key) -> Future[None]:
-        # In a thread of its own, so that it goes on when the caller that began it leaves.
-        loading = self._loading[key] = Future()
-        threading.Thread(target=self._run, args=(key, loading), daemon=True).start()
-        return loading
+    def after_fork(self) -> None:
+        """The child keeps the models, and the calls of the one thread that it has."""
+        for resident in self._residents.values():
+            resident.users[:] = [user for user in resident.users if user == threading.get_ident()]
+            resident.hits = 0
+        self._start_afresh()
+        self.budget.after_fork()
 
-    def _run(self, key: Key, loading: Future[None]) -> None:
-        failure = None
-        try:
-            self._bring(key)
-        except BaseException as error:
-            failure = error
-        with self._lock:
-            del self._loading[key]
-        if failure:
-            loading.set_exception(failure)
-        else:
-            loading.set_result(None)
-
-    def _bring(self, key: Key) -> None:
-        lease = self._lease(*key)
-        identity = lease.name, lease.revision
-        with self._lock:
-            # "latest" and its number are one model, and must not be loaded side by side.
-            turn = self._turns.setdefault(identity, threading.Lock())
-        with turn, ExitStack() as unless_kept:
-            unless_kept.enter_context(lease)
-            with self._lock:
-                if resident := self._residents.get(identity):
-                    self._assign(key, resident)
+    def _reserve(self, what: str, size: int) -> None:
+        deadline = time.monotonic() + ROOM_WAIT_SECONDS
+        while True:
+            with _lock:
+                self.check_open()
+                if self.used + size <= self.budget.bytes:
+                    self._reserved += size
                     return
-            model = self._load(lease)
-            with self._lock:
-                self._check_open()
-                resident = self._residents[identity] = Resident(model, lease)
-                self._assign(key, resident)
-            unless_kept.pop_all()
+                short = self._shortfall(size)
+                victims = self._victims(short)
+                if short <= 0 or sum(victim.size for victim in victims) < short:
+                    deadline = self._wait_for_room(what, deadline)
+                    continue
+                self._evict(victims)
+            self._unload(victims)
 
-    def _assign(self, key: Key, resident: Resident | None) -> None:
-        earlier = self._serving.pop(key, None)
-        if earlier:
+    def _wait_for_room(self, what: str, deadline: float) -> float:
+        if self._reserved or self._leaving:  # Waiting for another's load is not being stuck.
+            deadline = time.monotonic() + ROOM_WAIT_SECONDS
+        elif time.monotonic() >= deadline:
+            raise CacheFull(
+                f"there is no room for {what} in the memory budget of "
+                f"{format_size(self.budget.bytes)}, as the models that fill it are in use: "
+                "try again, or raise memory_budget"
+            )
+        self._waiting += 1
+        self._room.wait(min(deadline - time.monotonic(), 1))  # The budget can grow, too.
+        self._waiting -= 1
+        return deadline
+
+    def _shortfall(self, size: int) -> int:
+        return self._loaded + self._reserved + size - self.budget.bytes
+
+    def _victims(self, short: int) -> list[Resident]:
+        """The idle models that free `short` bytes, or all of them."""
+        victims = []
+        for resident in self._residents.values():
+            if short <= 0:
+                break
+            if not resident.users:
+                victims.append(resident)
+                short -= resident.size
+        return victims
+
+    def _evict(self, idle: list[Resident]) -> list[Resident]:
+        for resident in idle:
+            while resident.keys:
+                del self._serving[resident.keys.pop()]
+            self._retire(resident)
+        self.evictions += len(idle)
+        return idle
+
+    def _assign(self, key: Key, resident: Resident | None) -> list[Resident]:
+        """Returns the model that answered before, if it is now to be unloaded."""
+        self.changed = True
+        if earlier := self._serving.pop(key, None):
             earlier.keys.remove(key)
         if resident:
             self._serving[key] = resident
             resident.keys.add(key)
-        if earlier:
-            self._drop_if_unused(earlier)
+        if not earlier or earlier.keys or earlier.users:
+            return []
+        self._retire(earlier)
+        return [earlier]
 
-    def _drop_if_unused(self, resident: Resident) -> None:
-        if not resident.keys and not resident.users:
-            del self._residents[resident.lease.name, resident.lease.revision]
-            resident.model = None
-            resident.lease.close()
+    def _retire(self, resident: Resident) -> None:
+        del self._residents[resident.lease.name, resident.lease.revision]
+        self._loaded -= resident.size
+        self._leaving += resident.size
+        self._unloading[resident.lease.name] += 1
+        self.changed = True
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise BadRequest("this predictor is closed: make a new one")
+    def _unload(self, residents: list[Resident], thorough: bool = False) -> None:
+        if not residents:
+            return
+        size, growth = sum(r.size for r in residents), sum(r.growth for r in residents)
+        try:
+            with self._gauge.unloading(size, growth, self.budget.bytes // _UNRETURNED_SHARE):
+                lingering = sum(map(self._drop_model, residents))
+                for resident in residents:
+                    resident.lease.close()
+                if thorough and lingering:
+                    gc.collect()
+        finally:
+            with _lock:
+                self._leaving -= size
+                self._unloading -= Counter(resident.lease.name for resident in residents)
+                self._room.notify_all()
 
-    def _reset_threads(self) -> None:
-        self._lock = threading.Lock()
-        self._loading: dict[Key, Future[None]] = {}
-        self._turns: weakref.WeakValueDictionary[tuple[str, str], threading.Lock] = (
-            weakref.WeakValueDictionary()
-        )
-
-
-_memories: weakref.WeakSet[Memory] = weakref.WeakSet()
-
-
-def _after_fork() -> None:
-    """The child keeps the loaded models, and none of the threads that were loading more."""
-    for memory in _memories:
-        memory._reset_threads()
-
-
-os.register_at_fork(after_in_child=_after_fork)
+    def _drop_model(self, resident: Resident) -> bool:
+        """True if something still refers to it, be that only itself."""
+        try:
+            if self._unloader:
+                self._unloader(resident.model)
+        except Exception:  # It is no caller's fault, and the model goes all the same.
+            log.exception("the unloader failed on %r", resident.lease.name)
+        model, resident.model = resident.model, None
+        watched = weakref.ref(model) if type(model).__weakrefoffset__ else None
+        del model
+        return watched is not None and watched() is not None

@@ -1,9 +1,14 @@
-"""Carries a call's requests to the sidecar: once blocking, and once for asyncio."""
+"""Carries a call's requests to the sidecar: once blocking, and once for asyncio.
+
+Each request has a connection of its own. That costs little on localhost, and it leaves nothing for
+threads or event loops to share, for a fork to inherit or for a restart to break.
+"""
 
 import http.client
 import os
 import socket
-from typing import TYPE_CHECKING, TypeVar
+from contextlib import ExitStack
+from typing import TypeVar
 
 from modelshelf_sidecar.contract.addresses import (
     DEFAULT_ADDRESS,
@@ -16,9 +21,6 @@ from modelshelf_sidecar.contract.errors import SidecarUnavailable
 from modelshelf_sidecar.contract.locations import parse_path
 
 from ._calls import Call, Request, Response
-
-if TYPE_CHECKING:
-    import aiohttp
 
 T = TypeVar("T")
 
@@ -45,10 +47,6 @@ class _Transport:
 
 
 class Transport(_Transport):
-    """One connection for each request. That costs little on localhost, and it leaves nothing
-    for threads to share, for a fork to inherit or for a restart to break.
-    """
-
     def run(self, call: Call[T]) -> T:
         try:
             request = next(call)
@@ -57,6 +55,29 @@ class Transport(_Transport):
         except StopIteration as done:
             result: T = done.value
             return result
+
+    def passive(self) -> "Transport":
+        """A way to the same sidecar that never starts it."""
+        return self
+
+    def close(self) -> None:
+        """Nothing outlasts a call here."""
+
+    def open_stream(self, target: str) -> socket.socket:
+        """A socket that has the body of an endless answer to read."""
+        # HTTP/1.0 has no chunks, so the socket carries the body as it is.
+        lines = [f"GET {target} HTTP/1.0", *map(": ".join, self._headers.items()), "", ""]
+        with ExitStack() as unless_open:
+            link = unless_open.enter_context(self.connect())
+            link.settimeout(_CONNECT_SECONDS)
+            link.sendall("\r\n".join(lines).encode())
+            with link.makefile("rb", buffering=0) as answer:
+                status = answer.readline(1024)
+                http.client.parse_headers(answer)
+            if status.split()[1:2] != [b"200"]:
+                raise SidecarUnavailable(f"{self.address} answers {status!r:.80} to {target}")
+            unless_open.pop_all()
+        return link
 
     def connect(self) -> socket.socket:
         if not isinstance(self.address, UnixAddress):
@@ -92,8 +113,6 @@ class Transport(_Transport):
 
 
 class AsyncTransport(_Transport):
-    _session: "aiohttp.ClientSession | None" = None
-
     async def run(self, call: Call[T]) -> T:
         try:
             request = next(call)
@@ -103,34 +122,26 @@ class AsyncTransport(_Transport):
             result: T = done.value
             return result
 
-    async def close(self) -> None:
-        session, self._session = self._session, None
-        if session:
-            await session.close()
-
     async def _send(self, request: Request) -> Response:
         # Imported late, since it is most of the SDK's import time and many programs never need it.
         import aiohttp
         from yarl import URL
 
         address = self.address
-        if self._session is None:
-            # No limit on connections, or a hit could wait behind a hundred misses.
-            connector = (
-                aiohttp.UnixConnector(str(address.path), limit=0, force_close=True)
-                if isinstance(address, UnixAddress)
-                else aiohttp.TCPConnector(limit=0, force_close=True)
-            )
-            self._session = aiohttp.ClientSession(connector=connector, headers=self._headers)
-        base = "http://localhost" if isinstance(address, UnixAddress) else address
+        base, connector = str(address), None
+        if isinstance(address, UnixAddress):
+            base, connector = "http://localhost", aiohttp.UnixConnector(str(address.path))
         try:
-            async with self._session.request(
-                request.method,
-                URL(f"{base}{request.target}", encoded=True),
-                data=request.body,
-                timeout=aiohttp.ClientTimeout(request.timeout, sock_connect=_CONNECT_SECONDS),
-                allow_redirects=False,
-            ) as response:
+            async with (
+                aiohttp.ClientSession(connector=connector, headers=self._headers) as session,
+                session.request(
+                    request.method,
+                    URL(f"{base}{request.target}", encoded=True),
+                    data=request.body,
+                    timeout=aiohttp.ClientTimeout(request.timeout, sock_connect=_CONNECT_SECONDS),
+                    allow_redirects=False,
+                ) as response,
+            ):
                 return Response(response.status, await response.read())
         except (OSError, aiohttp.ClientError) as error:
             raise self._no_answer(error) from None

@@ -48,7 +48,7 @@ class Client:
         return self._transport.run(_calls.stats())
 
     def close(self) -> None:
-        """Mirrors `AsyncClient.close`. No connection outlasts a call, and leases stay open."""
+        """No connection outlasts a call, so there is none to end. Leases stay open."""
 
     def __enter__(self) -> Self:
         return self
@@ -88,7 +88,7 @@ class AsyncClient:
         return await self._transport.run(_calls.stats())
 
     async def close(self) -> None:
-        await self._transport.close()
+        """As `Client.close`."""
 
     async def __aenter__(self) -> Self:
         return self
@@ -117,7 +117,7 @@ class _ComingLease(Coroutine[Any, Any, Lease]):
 
     async def __aenter__(self) -> Lease:
         self._lease = await self._loading
-        return self._lease
+        return self._lease.__enter__()
 
     async def __aexit__(self, *_: object) -> None:
         self._lease.close()

@@ -1,33 +1,51 @@
 """Predictions by name: acquire the model, run it, release it."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import copy_context
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from modelshelf_sidecar.contract.errors import (
-    BadRequest,
-    InvalidModel,
-    ModelNotFound,
-    ModelShelfError,
-)
+from modelshelf_sidecar.contract.errors import BadRequest, ModelNotFound
 from modelshelf_sidecar.contract.names import parse_name, parse_version
+from modelshelf_sidecar.contract.sizes import parse_size
 from modelshelf_sidecar.contract.wire import Refreshed
 
-from . import _calls, runtimes
+from . import _arguments, _calls
+from ._admission import Admission
+from ._budget import Budget
 from ._calls import Version
-from ._embedded import EmbeddedTransport, Models
-from ._lease import Lease
-from ._memory import Memory
-from ._transport import Transport
+from ._embedded import Models
+from ._gauge import gauge_for
+from ._link import Link
+from ._loading import Loading
+from ._memory import ON_EVENT_LOOP, Key, Memory, Resident
+from ._waiting import Deadline
+from ._workers import Workers
+from .runtimes import _loading_with
+from .runtimes._options import Options
 
-__all__ = ["Predictor"]
+__all__ = ["Prediction", "Predictor"]
+
+ASYNC_CALLS_AT_ONCE = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Prediction:
+    """A model's output, and which version gave it."""
+
+    output: Any
+    version: int
+    revision: str
 
 
 class Predictor:
-    """Serves models by name, each loaded on its first call. Safe to share between threads.
+    """Serves models by name, within a memory budget. Safe in threads, in asyncio and across forks.
 
     Give `sidecar=` to use a running sidecar. Or give `models=`, a repository or a mapping of names
     to sources, and it starts one, which all predictors with that `cache_dir` share.
@@ -44,50 +62,101 @@ class Predictor:
         models: Models | None = None,
         disk_budget: str | int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        memory_budget: str | int | None = None,
         loader: Callable[[Path], Any] | None = None,
+        unloader: Callable[[Any], object] | None = None,
+        size_of: Callable[[Any], int] | None = None,
+        device: str = "cpu",
         trust_code: bool = False,
+        preload: Iterable[str] = (),
+        max_batch_size: int | None = None,
+        max_batch_delay: float | None = None,
     ) -> None:
-        if models is not None and (sidecar, token) != (None, None):
-            raise BadRequest("give models= to start a sidecar, or sidecar= and token= to use one")
-        if models is None and (disk_budget, cache_dir) != (None, None):
-            raise BadRequest(
-                "disk_budget= and cache_dir= go with models=: a running sidecar has its own"
-            )
-        if loader is not None and not callable(loader):
-            raise BadRequest("loader= takes a function from a path to a model")
-        transport = self._transport = (
-            Transport(sidecar, token)
-            if models is None
-            else EmbeddedTransport(models, cache_dir, disk_budget)
-        )
-        self._memory = Memory(
-            lease=lambda name, version: transport.run(_calls.load(name, version, None)),
-            load=partial(_load, loader or partial(runtimes._load, trust_code=trust_code)),
-        )
+        _arguments.check_functions(loader=loader, unloader=unloader, size_of=size_of)
+        options = Options(device, trust_code)
+        size = None if memory_budget is None else parse_size(memory_budget)
+        first = [_key(name, None) for name in ([preload] if isinstance(preload, str) else preload)]
+        gauge = gauge_for(options.device)
+        self._batcher = _arguments.batcher(max_batch_size, max_batch_delay, built_in=not loader)
+        self._callers = Workers("call", ASYNC_CALLS_AT_ONCE)
+
+        with ExitStack() as undo:
+            self._transport = _arguments.transport(sidecar, token, models, disk_budget, cache_dir)
+            undo.callback(self._transport.close)
+            self._memory = Memory(Budget(size, gauge.capacity()), gauge, unloader)
+            undo.callback(self._memory.close)
+            admission = Admission(self._memory, gauge, _loading_with(options, loader), size_of)
+            self._loading = Loading(self._transport, self._memory, admission)
+            self._link = Link(self._transport.passive(), self._memory, self._loading)
+            undo.callback(self._link.close)
+            weakref.finalize(self, self._link.stop)
+            self._preload(first)
+            self._close = undo.pop_all().close
+        _open.add(self)
 
     def predict(
         self, name: str, input: Any, version: Version = "latest", timeout: float | None = None
     ) -> Any:
-        """Calls the model on `input`. `timeout` limits the wait for the model, not the call."""
-        with self.use(name, version, timeout) as model:
-            if not callable(model):
-                raise BadRequest(
-                    f"{name!r} was loaded as a {type(model).__name__}, which cannot be called: "
-                    "have loader= return a function, or reach the object through use()"
-                )
-            return model(input)
+        """Calls the model on `input`. `timeout` limits the wait for its turn, not the call."""
+        return self.infer(name, input, version, timeout).output
+
+    def infer(
+        self, name: str, input: Any, version: Version = "latest", timeout: float | None = None
+    ) -> Prediction:
+        """`predict`, with the version that answered."""
+        user, deadline = threading.get_ident(), Deadline(name, timeout)
+        resident = self._acquire(_key(name, version), user, deadline)
+        try:
+            _check_callable(resident)
+            if self._batcher:
+                output = deadline.wait(self._batcher.submit(resident, input))
+            else:
+                output = resident.model(input)
+            return Prediction(output, resident.lease.version, resident.lease.revision)
+        finally:
+            self._memory.release(resident, user)
+
+    async def apredict(
+        self, name: str, input: Any, version: Version = "latest", timeout: float | None = None
+    ) -> Any:
+        """`predict`, with all the work in other threads. It may be cancelled at any point."""
+        return (await self.ainfer(name, input, version, timeout)).output
+
+    async def ainfer(
+        self, name: str, input: Any, version: Version = "latest", timeout: float | None = None
+    ) -> Prediction:
+        key, deadline = _key(name, version), Deadline(name, timeout)
+        release = partial(self._memory.release, user=ON_EVENT_LOOP)
+        resident = self._memory.acquire(key, ON_EVENT_LOOP) or await deadline.await_(
+            self._loading.request(key, ON_EVENT_LOOP), unclaimed=release
+        )
+        try:
+            _check_callable(resident)
+            if self._batcher:
+                call = self._batcher.submit(resident, input)
+            else:
+                context = copy_context()
+                call = self._callers.submit(lambda: context.run(resident.model, input))
+        except BaseException:
+            release(resident)
+            raise
+        try:
+            output = await deadline.await_(call)
+        finally:  # A running call cannot be stopped, so the model is held until it ends.
+            call.when_done(partial(release, resident))
+        return Prediction(output, resident.lease.version, resident.lease.revision)
 
     @contextmanager
     def use(
         self, name: str, version: Version = "latest", timeout: float | None = None
     ) -> Iterator[Any]:
         """The loaded object, which stays loaded and on disk for the length of the block."""
-        key = parse_name(name), parse_version(version)
-        resident = self._memory.acquire(key, timeout and _calls.parse_timeout(timeout))
+        user = threading.get_ident()
+        resident = self._acquire(_key(name, version), user, Deadline(name, timeout))
         try:
             yield resident.model
         finally:
-            self._memory.release(resident)
+            self._memory.release(resident, user)
 
     def load(self, name: str, version: Version = "latest", timeout: float | None = None) -> None:
         """Loads the model now, so that its first call need not wait."""
@@ -96,33 +165,39 @@ class Predictor:
 
     def evict(self, name: str, version: Version = None) -> list[int]:
         """Unloads one version or all, and then removes them from the cache."""
-        self._memory.evict(parse_name(name), "all" if version is None else parse_version(version))
+        name, number = _key(name, version)
+        with self._loading.paused(name):
+            self._memory.evict(name, "all" if version is None else number)
+        self._loading.forgive(name)
         return self._transport.run(_calls.evict(name, version))
 
     def refresh(self, name: str) -> Refreshed:
         """Asks the source now. What has changed is loaded, and only then swapped in."""
         name = parse_name(name)
+        self._loading.forgive(name)
         try:
             refreshed = self._transport.run(_calls.refresh(name))
         except ModelNotFound:
-            self._follow(name)
+            self._loading.renew_all(name)
             raise
-        self._follow(name)
+        self._loading.renew_all(name)
         return refreshed
 
     def stats(self) -> dict[str, Any]:
-        """The sidecar's stats, and under "loaded" the models in this predictor's memory."""
+        """The sidecar's stats, with this predictor's own as "predictor" and "loaded"."""
+        residents = dict.fromkeys(resident for _, resident in self._memory.serving())
         loaded = [
-            {"name": lease.name, "version": lease.version, "revision": lease.revision}
-            for lease in self._memory.loaded()
+            {"name": r.lease.name, "version": r.lease.version, "revision": r.lease.revision}
+            | {"bytes": r.size}
+            for r in residents
         ]
-        return {**self._transport.run(_calls.stats()), "loaded": loaded}
+        own = {"predictor": self._link.summary(), "loaded": loaded}
+        return {**self._transport.run(_calls.stats()), **own}
 
     def close(self) -> None:
         """Unloads every model. An embedded sidecar goes with the last predictor that uses it."""
-        self._memory.close()
-        if isinstance(self._transport, EmbeddedTransport):
-            self._transport.close()
+        _open.discard(self)
+        self._close()
 
     def __enter__(self) -> Self:
         return self
@@ -130,20 +205,46 @@ class Predictor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _follow(self, name: str) -> None:
-        """Brings the loaded versions of a model in line with the sidecar's."""
-        for key in self._memory.keys(name):
-            try:
-                self._memory.renew(key)
-            except ModelNotFound:
-                self._memory.forget(key)
+    def _acquire(self, key: Key, user: int, deadline: Deadline) -> Resident:
+        return self._memory.acquire(key, user) or deadline.wait(
+            self._loading.request(key, user), unclaimed=partial(self._memory.release, user=user)
+        )
+
+    def _preload(self, keys: list[Key]) -> None:
+        loads = [self._loading.request(key, ON_EVENT_LOOP) for key in keys]
+        for load in loads:  # Each is let go at once, since all of them may not fit together.
+            load.when_given(partial(self._memory.release, user=ON_EVENT_LOOP))
+        for load in loads:
+            load.result()
+
+    def _after_fork(self) -> None:
+        self._callers = Workers("call", ASYNC_CALLS_AT_ONCE)
+        self._memory.after_fork()
+        self._loading.after_fork()
+        if self._batcher:
+            self._batcher.after_fork()
+        self._link.after_fork()
 
 
-def _load(loader: Callable[[Path], Any], lease: Lease) -> Any:
-    try:
-        return loader(lease.path)
-    except Exception as error:
-        cause = error if isinstance(error, ModelShelfError) else f"{type(error).__name__}: {error}"
-        raise InvalidModel(
-            f"cannot load {lease.name!r} version {lease.version} from {lease.path}: {cause}"
-        ) from error
+def _key(name: str, version: Version) -> Key:
+    return parse_name(name), None if version == "latest" else parse_version(version)
+
+
+def _check_callable(resident: Resident) -> None:
+    if not callable(resident.model):
+        raise BadRequest(
+            f"{resident.lease.name!r} was loaded as a {type(resident.model).__name__}, which "
+            "cannot be called: have loader= return a function, or reach the object through use()"
+        )
+
+
+_open: weakref.WeakSet[Predictor] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """A child keeps the loaded models, and makes its threads, locks and connections anew."""
+    for predictor in _open:
+        predictor._after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

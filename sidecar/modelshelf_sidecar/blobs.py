@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from .contract.errors import UpstreamError
 from .download import MIN_RANGE, RANGES_AT_ONCE, Download, Lane
 from .sources.base import File, Source
 from .tasks import Flights, for_each, together
@@ -31,9 +32,11 @@ class Blobs:
         self._folder = folder
         self._whole: set[str] = set()
         self._downloads: Flights[str, None] = Flights()
-        # Small files have threads of their own, so that they never queue behind a large one.
-        self._small_threads = ThreadPoolExecutor(RANGES_AT_ONCE, "small")
-        self._large_threads = ThreadPoolExecutor(RANGES_AT_ONCE, "large")
+        # More than the lanes ever use at once. Threads start only when they are needed.
+        self._threads = ThreadPoolExecutor(512, "download")
+        # Small files have a lane of their own, so that they never queue behind a large one.
+        self._small: set[Lane] = set()
+        self._large: set[Lane] = set()
 
     def __contains__(self, key: str) -> bool:
         return key in self._whole
@@ -44,23 +47,26 @@ class Blobs:
     async def fetch(self, source: Source, files: Mapping[str, File], meter: Meter) -> None:
         """Makes these blobs whole. The caller has reserved their space."""
 
+        own: set[str] = set()
+
         async def download(key: str, lane: Lane) -> None:
+            own.add(key)
             await Download(source, files[key], self._folder / key, meter.add).run(lane)
             self._whole.add(key)
 
-        async def fetch_in_lane(threads: ThreadPoolExecutor, keys: Iterable[str]) -> None:
-            lane = Lane(threads, asyncio.Semaphore(RANGES_AT_ONCE))
-
-            async def fetch_one(key: str) -> None:
-                if key not in self._whole:
+        async def fetch_one(lane: Lane, key: str) -> None:
+            while key not in self._whole:
+                try:
                     await self._downloads.join(key, partial(download, key, lane))
-
-            await for_each(keys, fetch_one, RANGES_AT_ONCE)
+                except UpstreamError:
+                    if key in own:  # Else it was another model's copy that could not be read.
+                        raise
 
         large = [key for key, file in files.items() if file.size > MIN_RANGE]
         small = [key for key, file in files.items() if file.size <= MIN_RANGE]
         await together(
-            [fetch_in_lane(self._large_threads, large), fetch_in_lane(self._small_threads, small)]
+            for_each(keys, partial(fetch_one, Lane(self._threads, sharers)), RANGES_AT_ONCE)
+            for keys, sharers in ((large, self._large), (small, self._small))
         )
 
     async def delete(self, keys: Collection[str]) -> None:

@@ -1,6 +1,7 @@
 """The sidecar's settings. A flag beats a variable, and a variable beats the file."""
 
 import difflib
+import logging
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -22,6 +23,8 @@ from .contract.locations import Location, check_apart, parse_location, parse_pat
 from .contract.names import parse_name
 from .contract.owner import default_cache_dir
 from .contract.sizes import Size, parse_size
+
+log = logging.getLogger(__name__)
 
 MAX_CONFIG_BYTES = 16 << 20
 MAX_NAME_DEPTH = 8
@@ -122,6 +125,7 @@ def load_settings(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Setti
     config = flags.get("config") or environ.get("MODELSHELF_CONFIG", "").strip()
     path = parse_path(config) if config else Path()
     in_file = _read_file(path) if config else {}
+    _warn_of_typos(environ)
     values: dict[str, Any] = {}
     for option in OPTIONS:
         text: Text
@@ -142,9 +146,21 @@ def load_settings(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Setti
     return _checked(Settings(**values))
 
 
+def _warn_of_typos(environ: Mapping[str, str]) -> None:
+    """No more than a warning: Kubernetes sets such variables for a Service named modelshelf."""
+    for variable in environ:
+        key = variable.lower().removeprefix("modelshelf_")
+        if key != variable.lower() and variable not in (option.variable for option in OPTIONS):
+            for close in difflib.get_close_matches(key, _BY_KEY, n=1, cutoff=0.8):
+                log.warning("ignoring %r: did you mean %s?", variable, _BY_KEY[close].variable)
+
+
 def _checked(settings: Settings) -> Settings:
     if settings.models is None and not settings.model:
-        raise BadRequest("there are no models to serve: give --models URI, or --model NAME=URI")
+        raise BadRequest(
+            "there are no models to serve: give --models URI or --model NAME=URI, "
+            "or set one of them as a variable or in the config file"
+        )
     listen = settings.listen
     if isinstance(listen, TcpAddress) and not is_loopback(listen.host) and not settings.token_file:
         raise BadRequest(
@@ -188,7 +204,9 @@ def _settings_in(document: yaml.Node | None) -> dict[str, Text]:
             raise BadRequest(f"{_line(key_node)}: there is no setting {key!r:.40}; {advice}")
         if key in settings:
             raise BadRequest(f"{_line(key_node)}: {key} is set twice: keep one")
-        if not _is_null(node):
+        if _is_null(node):
+            log.warning("the config file's %s has no value, so it counts as not set", key)
+        else:
             settings[key] = _text(key, node)
     return settings
 

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -19,16 +18,37 @@ RANGES_AT_ONCE = 32
 MIN_RANGE = 2 << 20
 MAX_RANGE = 16 << 20
 
+_LEAST_TURNS = 4
 _PROGRAM_STARTS = (b"#!", b"\x7fELF")
 
 
-@dataclass(frozen=True)
 class Lane:
-    """Threads that all fetches share, and one fetch's turns at them."""
+    """One fetch's turns at the threads.
 
-    threads: Executor
-    # With no more than this in the threads' queue, a newcomer never waits for a whole model.
-    turns: asyncio.Semaphore
+    The fetches in a lane divide RANGES_AT_ONCE between them, but each has a few turns whatever the
+    others hold, so a stalled one stops nobody else.
+    """
+
+    def __init__(self, threads: Executor, sharers: set["Lane"]) -> None:
+        self._threads, self._sharers = threads, sharers
+        self._running = 0
+        self._next = asyncio.Lock()
+        self._one_ended = asyncio.Event()
+
+    async def run(self, work: Callable[[], None]) -> None:
+        async with self._next:
+            while self._running >= max(RANGES_AT_ONCE // max(len(self._sharers), 1), _LEAST_TURNS):
+                self._one_ended.clear()
+                await self._one_ended.wait()
+        self._running += 1
+        self._sharers.add(self)
+        try:
+            await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        finally:
+            self._running -= 1
+            if not self._running:
+                self._sharers.remove(self)
+            self._one_ended.set()
 
 
 class _Abandoned(Exception):
@@ -47,11 +67,9 @@ class Download:
     async def run(self, lane: Lane) -> None:
         size = self._file.size
         step = min(max(-(-size // (RANGES_AT_ONCE << 20)) << 20, MIN_RANGE), MAX_RANGE)
-        loop = asyncio.get_running_loop()
 
         async def copy(start: int) -> None:
-            async with lane.turns:
-                await loop.run_in_executor(lane.threads, self._copy, start, min(start + step, size))
+            await lane.run(partial(self._copy, start, min(start + step, size)))
 
         try:
             await for_each(range(0, size, step), copy, RANGES_AT_ONCE)

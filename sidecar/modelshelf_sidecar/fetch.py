@@ -2,24 +2,28 @@
 
 import asyncio
 import logging
-import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from cachetools import LRUCache
+
 from .blobs import Blobs, Meter
 from .cache import Cache
+from .contract.backoff import Failure
+from .contract.digest import digest
+from .contract.errors import UpstreamError
 from .contract.sizes import format_size
 from .inventory import Inventory
 from .revision import Revision
+from .room import Newcomer, Room
 from .snapshot import Snapshot
-from .sources.base import RemoteSource
-from .sources.local import LocalSource
+from .sources.base import Changed, RemoteSource
 from .store.folder import CacheFolder
 from .store.record import Record, StoredFile, this_boot
-from .store.snapshots import publish
+from .store.snapshots import lacks_files, publish
 from .tasks import Flights
 
 log = logging.getLogger(__name__)
@@ -37,44 +41,73 @@ class Progress:
 
 class Fetcher:
     def __init__(
-        self, folder: CacheFolder, inventory: Inventory, cache: Cache, blobs: Blobs
+        self, folder: CacheFolder, inventory: Inventory, cache: Cache, room: Room, blobs: Blobs
     ) -> None:
         self.completed = 0
         self.meter = Meter()
         self.running: defaultdict[str, list[Progress]] = defaultdict(list)  # by name
         self._folder, self._inventory, self._cache, self._blobs = folder, inventory, cache, blobs
+        self._room = room
+        self._failures: LRUCache[str, Failure] = LRUCache(10_000)  # by snapshot id
         self._flights: Flights[str, Snapshot] = Flights()
         self._small_slots = asyncio.Semaphore(SMALL_FETCHES_AT_ONCE)
         self._large_slots = asyncio.Semaphore(LARGE_FETCHES_AT_ONCE)
 
     async def obtain(self, name: str, revision: Revision, replacing: Snapshot | None) -> Snapshot:
-        if snapshot := self._inventory.snapshots.get(revision.snapshot_id):
-            return snapshot
-        if isinstance(root := revision.root, RemoteSource):
-            return await self._flights.join(
-                revision.snapshot_id, lambda: self._fetch(name, revision, root, replacing)
-            )
-        assert isinstance(root, LocalSource)
-        return self._admit(_in_place(revision, root))
+        snapshot_id = revision.snapshot_id
+        while snapshot := self._inventory.snapshots.get(snapshot_id):
+            await self._check_files(snapshot, revision)
+            if not self._inventory.has(snapshot):
+                continue
+            if not snapshot.damaged:
+                return snapshot
+            snapshot_id = digest(snapshot_id)  # Its holders keep that folder, so take another.
+        if not isinstance(revision.root, RemoteSource):
+            return self._admit(_in_place(revision))
+        if (failure := self._failures.get(snapshot_id)) and failure.is_fresh:
+            raise failure.error()
+        return await self._flights.join(
+            snapshot_id, lambda: self._fetch_with_backoff(name, snapshot_id, revision, replacing)
+        )
+
+    def forgive(self) -> None:
+        """Lets every revision that has failed be tried again at once."""
+        self._failures.clear()
 
     async def stop(self) -> None:
         await self._flights.cancel()
 
-    async def _fetch(
-        self, name: str, revision: Revision, root: RemoteSource, replacing: Snapshot | None
+    async def _check_files(self, snapshot: Snapshot, revision: Revision) -> None:
+        if snapshot.folder is None:
+            return
+        if await asyncio.to_thread(lacks_files, snapshot.folder, revision.paths):
+            self._inventory.condemn(snapshot)
+
+    async def _fetch_with_backoff(
+        self, name: str, snapshot_id: str, revision: Revision, replacing: Snapshot | None
     ) -> Snapshot:
-        began, deadline = time.monotonic(), self._cache.deadline()
-        what, snapshot_id = f"{name!r} version {revision.version}", revision.snapshot_id
-        record = _record(name, revision, root)
-        costs = record.costs(snapshot_id, self._cache.blocks)
-        self._cache.check_fits(what, costs, beside=replacing)
+        earlier = self._failures.pop(snapshot_id, None)
+        try:
+            return await self._fetch(name, snapshot_id, revision, replacing)
+        except UpstreamError as error:
+            if not isinstance(error, Changed):  # Each try may evict others, and all for nothing.
+                self._failures[snapshot_id] = Failure.of(error, earlier)
+            raise
+
+    async def _fetch(
+        self, name: str, snapshot_id: str, revision: Revision, replacing: Snapshot | None
+    ) -> Snapshot:
+        began, what = time.monotonic(), f"{name!r} version {revision.version}"
+        record = await asyncio.to_thread(_record, name, revision)
+        costs = await asyncio.to_thread(record.costs, snapshot_id, self._cache.blocks)
+        self._room.check_fits(newcomer := Newcomer(what, snapshot_id, costs, replacing))
         files = {s.blob: f for s, f in zip(record.files, revision.files, strict=True) if s.blob}
         to_fetch = sum(file.size for key, file in files.items() if key not in self._blobs)
         slots = self._small_slots if to_fetch <= SMALL_MODEL_BYTES else self._large_slots
 
         with self._shown(name, revision, already_here=revision.size - to_fetch) as meter:
-            async with slots, self._cache.reservation(what, snapshot_id, costs, deadline):
-                await self._blobs.fetch(root, files, meter)
+            async with slots, self._room.reservation(newcomer):
+                await self._blobs.fetch(revision.root, files, meter)
                 folder = await asyncio.to_thread(
                     publish, self._folder, snapshot_id, record, revision.check_contents
                 )
@@ -101,7 +134,9 @@ class Fetcher:
                 del self.running[name]
 
 
-def _record(name: str, revision: Revision, root: RemoteSource) -> Record:
+def _record(name: str, revision: Revision) -> Record:
+    root = revision.root
+    assert isinstance(root, RemoteSource)
     return Record(
         name=name,
         source=revision.source.key,
@@ -111,17 +146,15 @@ def _record(name: str, revision: Revision, root: RemoteSource) -> Record:
         format=revision.format,
         boot=this_boot(),
         files=[
-            StoredFile(file.path, file.size, root.content_key(file) if file.size else None)
+            StoredFile(
+                file.path, file.size, file.tag, root.content_key(file) if file.size else None
+            )
             for file in revision.files
         ],
     )
 
 
-def _in_place(revision: Revision, root: LocalSource) -> Snapshot:
-    if revision.is_one_file:  # Its own name stays, even on a link: the suffix tells its format.
-        path = os.path.join(os.path.realpath(root.path), revision.entry)
-    else:
-        path = os.path.realpath(root.path / revision.entry)
+def _in_place(revision: Revision) -> Snapshot:
     return Snapshot(
         id=revision.snapshot_id,
         source=revision.source.key,
@@ -129,5 +162,5 @@ def _in_place(revision: Revision, root: LocalSource) -> Snapshot:
         revision=revision.digest,
         size=revision.size,
         format=revision.format,
-        path=path,
+        path=revision.local_path,
     )

@@ -17,6 +17,7 @@ _BY_SUFFIX = {
     ".pt2": "torch",
     ".pt": "torch",
     ".pth": "torch",
+    ".ckpt": "torch",
     ".safetensors": "safetensors",
     ".gguf": "gguf",
     ".keras": "keras",
@@ -25,12 +26,13 @@ _BY_SUFFIX = {
     ".plan": "tensorrt",
     ".ubj": "xgboost",
     ".bst": "xgboost",
-    ".skops": "sklearn",
+    ".skops": "skops",
     ".joblib": "sklearn",
     ".pkl": "pickle",
     **dict.fromkeys(_ARCHIVES, "archive"),
 }
 _TRANSFORMERS_WEIGHTS = re.compile(r"(model|pytorch_model)\b.*\.(safetensors|bin)(\.index\.json)?")
+_NO_WEIGHTS = re.compile(r"\..*|.*\.(json|txt|md|model|jinja)")
 _WEIGHT_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.safetensors")
 _VARIABLE_SHARD = re.compile(r"variables/variables\.data-\d{5}-of-(\d{5})")
 
@@ -48,7 +50,7 @@ def detect(paths: Collection[str]) -> str | None:
     top = [path for path in paths if "/" not in path and not path.startswith(".")]
     if "config.json" in top and any(map(_TRANSFORMERS_WEIGHTS.fullmatch, top)):
         return "transformers"
-    if "saved_model.pb" in top or "variables/variables.index" in paths:
+    if "saved_model.pb" in top or any(p.startswith("variables/variables.") for p in paths):
         return "savedmodel"
     if "MAR-INF/MANIFEST.json" in paths:
         return "torchserve"
@@ -57,7 +59,24 @@ def detect(paths: Collection[str]) -> str | None:
             name != "archive" or len(top) == 1
         ):
             return name
+    if "onnx/model.onnx" in paths:  # as the Hub has it
+        return "onnx"
     return "python" if "model.py" in top else None
+
+
+def weights(paths: Collection[str], format: str) -> list[str]:
+    """The files that hold a model of this format."""
+    if format == "transformers":
+        return list(filter(_TRANSFORMERS_WEIGHTS.fullmatch, paths))
+    endings = tuple(suffix for suffix, name in _BY_SUFFIX.items() if name == format)
+    endings += ("pytorch_model.bin",) if format == "torch" else ()
+    found = [path for path in paths if path.lower().endswith(endings)]
+    return [path for path in found if "/" not in path] or found
+
+
+def check_not_pointer(path: str, start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise InvalidModel(f"{path!r} is a Git LFS pointer, not weights (run `git lfs pull`)")
 
 
 def missing_file(paths: Collection[str]) -> str | None:
@@ -86,6 +105,8 @@ def check_contents(folder: Path, paths: Collection[str]) -> None:
                 _check_safetensors(folder, path)
             elif path.endswith(".safetensors.index.json"):
                 _check_index(folder, path, paths)
+            elif path == "config.json" and all(map(_NO_WEIGHTS.fullmatch, paths)):
+                _check_needs_no_weights(folder / path)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise InvalidModel(f"{path!r} is not in the format that its name says") from None
 
@@ -93,10 +114,8 @@ def check_contents(folder: Path, paths: Collection[str]) -> None:
 def _check_safetensors(folder: Path, path: str) -> None:
     size = (folder / path).stat().st_size
     with open(folder / path, "rb") as file:
-        start = file.read(8)
-        if start == b"version ":
-            raise InvalidModel(f"{path!r} is a Git LFS pointer, not weights (run `git lfs pull`)")
-        header_size = int.from_bytes(start, "little")
+        check_not_pointer(path, file.peek())
+        header_size = int.from_bytes(file.read(8), "little")
         if header_size > MAX_HEADER_BYTES:
             raise ValueError(header_size)
         tensors = json.loads(file.read(header_size))
@@ -104,6 +123,13 @@ def _check_safetensors(folder: Path, path: str) -> None:
     expected = 8 + header_size + max((t["data_offsets"][1] for t in tensors.values()), default=0)
     if size != expected:
         raise InvalidModel(f"{path!r} has {size} bytes, and its header says {expected}")
+
+
+def _check_needs_no_weights(config: Path) -> None:
+    with open(config, "rb") as file:
+        content = file.read(MAX_HEADER_BYTES)
+    if b'"architectures"' in content and b'"model_type"' in content:
+        raise InvalidModel("'config.json' describes a transformers model, but it has no weights")
 
 
 def _check_index(folder: Path, path: str, paths: Collection[str]) -> None:

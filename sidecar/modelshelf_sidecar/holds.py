@@ -5,12 +5,16 @@ import os
 import secrets
 import time
 from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import msgspec
 
 from .cache import Cache
 from .contract.digest import digest
 from .contract.errors import ModelNotFound
 from .contract.wire import TimedLease
 from .inventory import Inventory
+from .room import Newcomer, Room
 from .snapshot import Snapshot
 from .store.blocks import ENTRY
 from .store.folder import CacheFolder, sync
@@ -32,8 +36,8 @@ class _Lease:
 
 
 class Leases:
-    def __init__(self, folder: CacheFolder, inventory: Inventory, cache: Cache) -> None:
-        self._folder, self._inventory, self._cache = folder, inventory, cache
+    def __init__(self, folder: CacheFolder, inventory: Inventory, cache: Cache, room: Room) -> None:
+        self._folder, self._inventory, self._cache, self._room = folder, inventory, cache, room
         self._leases: dict[str, _Lease] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}
 
@@ -48,9 +52,9 @@ class Leases:
                 self._begin(_Lease(lease_id, snapshot_id, int(expires_ms)))
 
     async def grant(self, snapshot: Snapshot, seconds: float) -> TimedLease:
-        lease_id, cache = secrets.token_hex(8), self._cache
+        lease_id = secrets.token_hex(8)
         with self._inventory.holding(snapshot):
-            async with cache.reservation("a lease", lease_id, {lease_id: ENTRY}, cache.deadline()):
+            async with self._room.reservation(Newcomer("a lease", lease_id, {lease_id: ENTRY})):
                 lease = _Lease(lease_id, snapshot.id, _from_now(seconds))
                 (self._folder.holds / lease.file_name).touch(0o444)
             self._begin(lease)
@@ -94,29 +98,41 @@ class Leases:
         )
 
 
+class Pin(NamedTuple):
+    name: str
+    source: str  # where the name led, which a suffix left out makes a question for the source
+
+    def encode(self) -> bytes:
+        return msgspec.json.encode(self._asdict())
+
+
 class Pins:
-    def __init__(self, folder: CacheFolder, inventory: Inventory, cache: Cache) -> None:
-        self._folder, self._inventory, self._cache = folder, inventory, cache
+    def __init__(self, folder: CacheFolder, inventory: Inventory, cache: Cache, room: Room) -> None:
+        self._folder, self._inventory, self._cache, self._room = folder, inventory, cache, room
         self._changing = asyncio.Lock()
 
-    def recover(self) -> None:
+    def recover(self) -> list[Pin]:
+        pins = []
         for file in self._folder.names_in(self._folder.holds):
             if not file.startswith("pin."):
                 continue
-            name = (self._folder.holds / file).read_text("utf-8", "replace")
-            if _pin_file(name) == file:
-                self._cache.ledger.claim(file, self._costs(name))
-                self._inventory.pinned.add(name)
-            else:  # A crash cut it short, before its caller had an answer.
+            try:
+                saved = msgspec.json.decode((self._folder.holds / file).read_bytes())
+                pins.append(pin := Pin(saved["name"], saved["source"]))
+            except msgspec.DecodeError:  # A crash cut it short, before its caller had an answer.
                 (self._folder.holds / file).unlink()
+            else:
+                self._cache.ledger.claim(file, self._costs(pin))
+                self._inventory.pinned.add(pin.name)
+        return pins
 
-    async def add(self, name: str) -> None:
-        file, cache = _pin_file(name), self._cache
+    async def add(self, pin: Pin) -> None:
+        newcomer = Newcomer("a pin", _pin_file(pin.name), self._costs(pin))
         async with self._changing:
-            if name not in self._inventory.pinned:
-                async with cache.reservation("a pin", file, self._costs(name), cache.deadline()):
-                    await asyncio.to_thread(self._write, name)
-                self._inventory.pinned.add(name)
+            if pin.name not in self._inventory.pinned:
+                async with self._room.reservation(newcomer):
+                    await asyncio.to_thread(self._write, pin)
+                self._inventory.pinned.add(pin.name)
 
     async def remove(self, name: str) -> None:
         # Not under the lock: a pin that waits for room may be waiting for just this.
@@ -126,12 +142,12 @@ class Pins:
             self._cache.release(_pin_file(name))
             await asyncio.to_thread(sync, self._folder.holds)
 
-    def _costs(self, name: str) -> dict[str, int]:
-        return {_pin_file(name): self._cache.blocks.file(len(name.encode())) + ENTRY}
+    def _costs(self, pin: Pin) -> dict[str, int]:
+        return {_pin_file(pin.name): self._cache.blocks.file(len(pin.encode())) + ENTRY}
 
-    def _write(self, name: str) -> None:
-        path = self._folder.holds / _pin_file(name)
-        path.write_text(name, "utf-8")
+    def _write(self, pin: Pin) -> None:
+        path = self._folder.holds / _pin_file(pin.name)
+        path.write_bytes(pin.encode())
         sync(path)
         sync(path.parent)
 

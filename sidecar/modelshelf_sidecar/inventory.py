@@ -37,6 +37,8 @@ class Inventory:
         self.stale: set[Snapshot] = set()  # They answer for nothing, and go once they are idle.
         self.pinned: set[str] = set()
         self.models_present = 0
+        # For each predictor, the snapshots that it has in memory, and whether a call is using them.
+        self.loaded: dict[str, dict[str, bool]] = {}
         self._holders: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
     def name(self, name: str, source: str) -> Model:
@@ -95,6 +97,14 @@ class Inventory:
             _move(Mark.LATEST, snapshot, None)
             _move(Mark.CURRENT, snapshot, None)
 
+    def condemn(self, snapshot: Snapshot) -> None:
+        """Someone has deleted files of it. The next to ask gets a new one."""
+        if self.has(snapshot) and snapshot.folder:
+            snapshot.damaged = True
+            self.withdraw(snapshot)
+        elif self.has(snapshot):
+            self.remove(snapshot)
+
     def hold(self, snapshot_id: str, holder: str) -> None:
         self._holders[snapshot_id][holder] += 1
 
@@ -128,6 +138,11 @@ class Inventory:
 
     def is_idle(self, snapshot: Snapshot) -> bool:
         return not any(self.holders(snapshot))
+
+    def is_idle_in_memory(self, snapshot: Snapshot) -> bool:
+        """Whether, as far as we know, only predictors that are not using it hold it."""
+        busy = [models[snapshot.id] for models in self.loaded.values() if snapshot.id in models]
+        return bool(busy) and not any(busy) and next(self.holders(snapshot), "") == "process"
 
     def _model(self, source: str) -> Model:
         if source not in self.by_source:

@@ -87,18 +87,25 @@ class Layout:
         return {number: folders[0] for number, folders in spellings.items()}
 
     def _named_latest(self) -> int | None:
+        if self._folders and "LATEST" in self._listing.folders:
+            raise InvalidModel(
+                f"{self.source.child('LATEST')} is a folder or a link to one: "
+                "make it a text file that holds the version"
+            )
         file = min(filter(_is_latest_file, self._listing.files), default=None)
-        if file is None or not self._folders:
+        if file is None or self._root is not self.source:
             return None
         size = min(file.size, _MAX_LATEST_BYTES)
         content = retrying(lambda: b"".join(self.source.read(file, 0, size))) if size else b""
         named = content.decode("utf-8-sig", "replace").strip().strip("\"'/")
         number = version_number(named)
+        if number is None and not self._folders:
+            return None  # Some training tools write a file of that name among the weights.
         if number is None or not self._has(number):
             # Falling back to the highest would undo the rollback that the file was meant to be.
             raise InvalidModel(
                 f"{self.source.child(file.path)} says {named!r:.80}, which is no version there: "
-                f"{self._choices()}, and write it as UTF-8 text"
+                f"{'save it as UTF-8' if not named.isprintable() else self._choices()}"
             )
         return number
 

@@ -23,8 +23,9 @@ class Reports:
     def stats(self) -> Stats:
         shelf = self._shelf
         return {
-            "disk": shelf.cache.disk_stats(),
-            "hits": shelf.hits,
+            "disk": shelf.room.disk_stats(),
+            "hits": shelf.hits + shelf.predictors.hits,
+            "memory_hits": shelf.predictors.hits,
             "misses": shelf.misses,
             "evictions": shelf.cache.evictions,
             "fetches": shelf.fetcher.completed,
@@ -33,13 +34,14 @@ class Reports:
             "leases": len(shelf.leases),
             "pins": len(shelf.inventory.pinned),
             "refresh_blocked": sum(bool(model.latest) for model in shelf.resolver.refresh_blocked),
+            "predictors": shelf.predictors.summaries(),
         }
 
-    async def model(self, name: str) -> ModelStatus:
-        """Asks the source only about a name that is new to the sidecar."""
+    async def model(self, name: str, ask_source: bool) -> ModelStatus:
+        """Otherwise the source is asked only about a name that is new to the sidecar."""
         shelf = self._shelf
         known = shelf.resolver.model(name) or name in shelf.resolver.checks
-        if known or name in shelf.fetcher.running:
+        if not ask_source and (known or name in shelf.fetcher.running):
             return self._status(name)
         return await self._status_at_source(name)
 
@@ -131,6 +133,7 @@ class Reports:
                 {"version": p.revision.version, "bytes": p.revision.size, "fetched": p.meter.bytes}
                 for p in running
             ],
+            "predictors": shelf.predictors.serving(name),
             "last_error": check.error if check else None,
             "last_checked": check.at if check else None,
         }

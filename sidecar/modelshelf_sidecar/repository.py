@@ -22,7 +22,7 @@ class RootMissing(ModelNotFound):
 def find_at(source: Source) -> Layout:
     if layout := _folder_or_file(source):
         return layout
-    raise RootMissing(f"there is no model at {source}: check the address")
+    raise RootMissing(f"there is no model at {source}: {_check_address(source)}")
 
 
 def find_in_repository(repository: Source, name: str) -> Layout:
@@ -98,8 +98,14 @@ def _split(entries: list[File | Folder]) -> tuple[list[str], list[str]]:
 def _sample(repository: Source) -> list[File | Folder]:
     if sample := list(islice(repository.entries(), _SAMPLE)):
         return sample
-    advice = _how_to_name(repository) if _file(repository) else "check the address"
+    advice = _how_to_name(repository) if _file(repository) else _check_address(repository)
     raise RootMissing(f"{repository} is no folder, or an empty one, so it has no models: {advice}")
+
+
+def _check_address(source: Source) -> str:
+    if source.host:
+        return f"check the prefix, and that the bucket {source.host} exists"
+    return "check the path, or put s3:// before a bucket's name"
 
 
 def _is_a_model(sample: list[File | Folder]) -> bool:

@@ -23,6 +23,7 @@ from .contract.errors import (
     UpstreamError,
 )
 from .contract.wire import Problem, Refreshed, problem
+from .events import Event, Events
 from .fetch import Fetcher
 from .inventory import Inventory, Model
 from .repository import RootMissing
@@ -50,10 +51,13 @@ class Check:
 
 
 class Resolver:
-    def __init__(self, catalog: Catalog, inventory: Inventory, fetcher: Fetcher) -> None:
+    def __init__(
+        self, catalog: Catalog, inventory: Inventory, fetcher: Fetcher, events: Events
+    ) -> None:
         self.checks: LRUCache[str, Check] = LRUCache(_REMEMBERED_NAMES)
         self.refresh_blocked: set[Model] = set()
         self._catalog, self._inventory, self._fetcher = catalog, inventory, fetcher
+        self._events = events
         self._not_found: TTLCache[tuple[str, int | None], str] = TTLCache(
             _REMEMBERED_NAMES, NOT_FOUND_SECONDS
         )
@@ -71,11 +75,18 @@ class Resolver:
     def serving(self, name: str, version: int | None) -> Snapshot | None:
         """The answer, if it takes no waiting."""
         model = self.model(name)
-        snapshot = model.serving(version) if model else None
-        if snapshot and not snapshot.folder and not os.path.exists(snapshot.path):
-            self._inventory.remove(snapshot)  # A local model's owner may delete it at any time.
-            return None
-        return snapshot
+        return model.serving(version) if model else None
+
+    async def at_hand(self, name: str, version: int | None) -> Snapshot | None:
+        """`serving`, unless its path has been deleted behind our back."""
+        if snapshot := self.serving(name, version):
+            if snapshot.folder:
+                there = os.path.exists(snapshot.path)
+            else:  # In a thread, since a local model may be on a network mount that hangs.
+                there = await self._catalog.exists_locally(snapshot.path)
+            if not there:
+                self._inventory.condemn(snapshot)
+        return self.serving(name, version)
 
     async def present(self, name: str, version: int | None) -> Snapshot:
         # A loop, since what was fetched can be evicted before this caller's turn comes.
@@ -103,6 +114,7 @@ class Resolver:
 
     async def _refresh(self, name: str) -> Refreshed:
         before = self.serving(name, None)
+        self._fetcher.forgive()
         try:
             latest = await self._resolve(name, None)
         except ModelNotFound as error:
@@ -111,21 +123,24 @@ class Resolver:
             if isinstance(error, RootMissing):
                 raise UpstreamError(f"{error}. What is cached goes on serving") from None
             for snapshot in list(model.current.values()):
-                self._inventory.withdraw(snapshot)
+                self._withdraw(name, snapshot)
             raise
 
         async def recheck(snapshot: Snapshot) -> None:
+            if not self._inventory.has(snapshot):
+                return
             with suppress(InvalidModel, CacheFull, ModelTooLarge):  # Then the old one serves on.
                 try:
                     await self._fetch_and_swap(name, snapshot.version)
                 except ModelNotFound as error:
                     if not isinstance(error, RootMissing) and self._inventory.has(snapshot):
-                        self._inventory.withdraw(snapshot)
+                        self._withdraw(name, snapshot)
 
         cached = self._inventory.by_source[latest.source].current.values()
-        await for_each((s for s in cached if s is not latest), recheck, at_once=8)
+        with self._inventory.holding(latest):
+            await for_each((s for s in cached if s is not latest), recheck, at_once=8)
         return {
-            "changed": before is None or before.id != latest.id,
+            "changed": before is None or before.revision != latest.revision,
             "version": latest.version,
             "revision": latest.revision,
         }
@@ -153,8 +168,7 @@ class Resolver:
             found = await self._catalog.resolve(name, version)
             old = self.serving(name, version)
             try:
-                with self._inventory.holding(old):
-                    snapshot = await self._fetcher.obtain(name, found.revision, replacing=old)
+                snapshot = await self._fetcher.obtain(name, found.revision, replacing=old)
             except InvalidModel as flaw:
                 self._catalog.reject(found.revision, flaw)  # A lower version may still do.
                 continue
@@ -166,15 +180,29 @@ class Resolver:
             if self._inventory.has(snapshot):
                 self._inventory.name(name, snapshot.source)
                 self._inventory.adopt(snapshot, asked_at, as_latest=version is None)
+                if old and (new := self.serving(name, version)) is not old:
+                    self._announce(name, new)
                 return snapshot, found
+
+    def _withdraw(self, name: str, snapshot: Snapshot) -> None:
+        self._inventory.withdraw(snapshot)
+        self._announce(name, self.serving(name, None))
+
+    def _announce(self, name: str, snapshot: Snapshot | None) -> None:
+        version, revision = (snapshot.version, snapshot.revision) if snapshot else (None, None)
+        self._events.publish(
+            Event("revision", {"name": name, "version": version, "revision": revision})
+        )
 
     def _note_failure(self, name: str, version: int | None, error: ModelShelfError) -> None:
         model = self.model(name)
         if isinstance(error, ModelNotFound):
             self._not_found[name, version] = str(error)
-        if isinstance(error, ModelNotFound | BadRequest) and (not model or version is not None):
-            return  # The caller's slip says nothing about a model.
-        log.warning("cannot serve %r: %s", name, error)
+        slip = isinstance(error, ModelNotFound | BadRequest) and (not model or version is not None)
+        if not slip or isinstance(error, RootMissing):
+            log.warning("cannot serve %r: %s", name, error)
+        if slip:
+            return  # It says nothing about a model.
         earlier = self.checks.get(name)
         self.checks[name] = Check(time.time(), earlier.versions if earlier else [], problem(error))
         if model and model.serving(version) and isinstance(error, CacheFull | ModelTooLarge):

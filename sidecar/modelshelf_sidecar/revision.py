@@ -1,5 +1,6 @@
 """One version of a model, exactly as its source listed it."""
 
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -8,6 +9,7 @@ from . import formats
 from .contract.digest import digest
 from .contract.errors import InvalidModel
 from .sources.base import File, Source
+from .sources.local import LocalSource
 
 MAX_PART_BYTES = 255
 MAX_PATH_BYTES = 1024
@@ -52,6 +54,14 @@ class Revision:
     def format(self) -> str | None:
         return formats.detect(self.own_paths)
 
+    @cached_property
+    def local_path(self) -> str:
+        """What callers are given for a local model. Its first use reads links, so it may block."""
+        assert isinstance(self.root, LocalSource)
+        if self.is_one_file:  # Its own name stays, even on a link: the suffix tells its format.
+            return os.path.join(os.path.realpath(self.root.path), self.entry)
+        return os.path.realpath(self.root.path / self.entry)
+
     @property
     def is_one_file(self) -> bool:
         return self.root is not self.source
@@ -62,7 +72,9 @@ class Revision:
     def check_contents(self, folder: Path) -> None:
         """Reads the headers of the files, which lie in `folder`."""
         try:
-            formats.check_contents(folder, self.paths)
+            formats.check_contents(
+                folder if self.is_one_file else folder / self.entry, self.own_paths
+            )
         except InvalidModel as cause:
             raise self.incomplete(cause) from None
 

@@ -15,7 +15,6 @@ from typing import NoReturn
 
 from aiohttp import web
 
-from .cache import Patience
 from .catalog import Catalog
 from .config import Settings
 from .contract.addresses import Address, TcpAddress, UnixAddress
@@ -23,9 +22,9 @@ from .contract.descriptors import allow_more_descriptors
 from .contract.errors import BadRequest
 from .contract.sizes import format_size
 from .reports import Reports
-from .shelf import Shelf
+from .shelf import Patience, Shelf
 from .sources import open_source
-from .store.folder import CacheFolder, explained_disk_errors
+from .store.folder import CacheFolder, explained_disk_errors, unlink_if_same
 from .tasks import cancel
 from .web.app import main_app, ops_app
 from .web.guard import Guard
@@ -84,6 +83,8 @@ async def _serve(settings: Settings, embedded: str | None, on_start: Callable[[]
             )
         started.set()
         on_start()
+        if settings.models:
+            log.info("serving the models in %s", open_source(settings.models).key)
         log.info("listening on %s, with %s in %s", address, format_size(budget), folder.root)
 
         if embedded is not None:
@@ -95,8 +96,13 @@ async def _serve(settings: Settings, embedded: str | None, on_start: Callable[[]
 
 
 async def _warm_up(service: Service, preload: tuple[str, ...]) -> None:
-    await service.shelf.preload(preload)
-    service.ready = True
+    def get_ready() -> None:
+        service.ready = True
+
+    try:  # A source's outage must not keep us from serving what is cached.
+        await service.shelf.preload(preload, on_outage=get_ready)
+    finally:
+        get_ready()
 
 
 async def _listen(
@@ -112,7 +118,7 @@ async def _listen(
             return TcpAddress(address.host, runner.addresses[0][1])
         _refuse_live_socket(address)
         await web.UnixSite(runner, address.path, backlog=4096).start()
-        stack.callback(address.path.unlink, missing_ok=True)
+        stack.callback(unlink_if_same, address.path, address.path.stat())
         # A named socket is as open as loopback is: its folder decides who gets to it.
         address.path.chmod(0o600 if private else 0o666)
     except OSError as error:

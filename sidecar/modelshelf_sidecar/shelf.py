@@ -2,19 +2,23 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Literal
 
 from .blobs import Blobs
-from .cache import Cache, Patience
+from .cache import Cache
 from .catalog import Catalog
-from .contract.errors import ModelNotReady, ModelShelfError
+from .contract.errors import ModelNotReady, ModelShelfError, UpstreamError
 from .contract.sizes import Size
 from .contract.wire import Loaded
+from .events import Events
 from .fetch import Fetcher
-from .holds import Leases, Pins
+from .holds import Leases, Pin, Pins
 from .inventory import Inventory
+from .predictors import Predictors
 from .resolver import Resolver
+from .room import Room
 from .snapshot import Snapshot
 from .store.folder import CacheFolder
 from .store.recovery import recover
@@ -26,31 +30,38 @@ log = logging.getLogger(__name__)
 _TIDY_SECONDS = 1
 
 
+@dataclass(frozen=True)
+class Patience:
+    fresh_seconds: float = 0.25  # how long an answer is left alone, for its caller to lock it
+    queue_seconds: float = 30.0  # how long a newcomer waits for room
+
+
 class Shelf:
     def __init__(self, folder: CacheFolder, catalog: Catalog, patience: Patience) -> None:
-        self._folder, self._blobs = folder, Blobs(folder.blobs)
+        self.folder, self._blobs = folder, Blobs(folder.blobs)
         self.catalog = catalog
         self.inventory = Inventory()
-        self.cache = Cache(folder, self.inventory, self._blobs, patience)
-        self.fetcher = Fetcher(folder, self.inventory, self.cache, self._blobs)
-        self.resolver = Resolver(catalog, self.inventory, self.fetcher)
-        self.leases = Leases(folder, self.inventory, self.cache)
-        self.pins = Pins(folder, self.inventory, self.cache)
+        self.events = Events()
+        self.cache = Cache(folder, self.inventory, self._blobs, patience.fresh_seconds)
+        self.room = Room(self.cache, self.inventory, self.events, patience.queue_seconds)
+        self.fetcher = Fetcher(folder, self.inventory, self.cache, self.room, self._blobs)
+        self.resolver = Resolver(catalog, self.inventory, self.fetcher, self.events)
+        self.predictors = Predictors(self.inventory, self.cache, self.resolver, self.events)
+        self.leases = Leases(folder, self.inventory, self.cache, self.room)
+        self.pins = Pins(folder, self.inventory, self.cache, self.room)
         self.hits = self.misses = 0
         self._chores: list[asyncio.Task[None]] = []
 
     async def start(self, budget: Size | None) -> None:
         """Takes up what the folder holds, without waiting for any source."""
-        for found in await asyncio.to_thread(recover, self._folder):
-            record, snapshot = found.record, found.record.snapshot(found.folder)
-            self.cache.ledger.claim(snapshot.id, record.costs(snapshot.id, self.cache.blocks))
-            self._blobs.recovered(file.blob for file in record.files if file.blob)
-            self.cache.admit(snapshot, found.marks)
-            if self.catalog.leads_to(record.name, record.source):
-                self.inventory.name(record.name, record.source)
+        names = []
+        for found in await asyncio.to_thread(recover, self.folder):
+            self.cache.readmit(found)
+            names.append((found.record.name, found.record.source))
         self.leases.recover()
-        self.pins.recover()
-        # Asking also ties each pinned name to its snapshot, which must precede any eviction.
+        for name, source in (*names, *self.pins.recover()):
+            if self.catalog.leads_to(name, source):
+                self.inventory.name(name, source)
         lost = [name for name in self.inventory.pinned if not self.resolver.serving(name, None)]
         self.cache.set_budget(budget)
         await self.cache.tidy()
@@ -58,6 +69,7 @@ class Shelf:
 
     async def stop(self) -> None:
         self.leases.stop()
+        self.events.close()
         await cancel(self._chores)
         await self.resolver.stop()
         await self.fetcher.stop()
@@ -70,7 +82,7 @@ class Shelf:
         lease_seconds: float | None = None,
         timeout: float | None = None,
     ) -> Loaded:
-        at_hand = self.resolver.serving(name, version)
+        at_hand = await self.resolver.at_hand(name, version)
         snapshot = at_hand or await self._wait_for(name, version, timeout)
         self.hits += at_hand is not None
         self.misses += at_hand is None
@@ -97,15 +109,20 @@ class Shelf:
         return sorted({snapshot.version for snapshot in await self.cache.evict(repr(name), chosen)})
 
     async def pin(self, name: str) -> None:
-        with self.inventory.holding(await self.resolver.present(name, None)):
-            await self.pins.add(name)
+        snapshot = await self.resolver.present(name, None)
+        with self.inventory.holding(snapshot):
+            await self.pins.add(Pin(name, snapshot.source))
 
-    async def preload(self, names: Iterable[str]) -> None:
+    async def preload(
+        self, names: Iterable[str], on_outage: Callable[[], None] = lambda: None
+    ) -> None:
         async def preload_one(name: str) -> None:
             try:
                 await self.resolver.present(name, None)
             except ModelShelfError as error:
                 log.warning("going on without %r: %s", name, error)
+                if error.code == UpstreamError.code:
+                    on_outage()
 
         await for_each(names, preload_one, at_once=8)
 

@@ -14,4 +14,5 @@ class Snapshot:
     format: str | None
     path: str  # what callers are given
     folder: Path | None = None  # its folder in the cache; None for a local model, used in place
+    damaged: bool = False  # kept only for those that held it when that was found
     fresh_until: float = 0.0  # until then, a caller may be on its way to lock it

@@ -21,9 +21,6 @@ from ._progress import progress_bar
 
 def serve(arguments: Namespace) -> None:
     """run the sidecar"""
-    settings = load_settings(vars(arguments), os.environ)
-    from modelshelf_sidecar import server  # Imported late: no other command needs aiohttp.
-
     # Our own lines alone, since the HTTP libraries would log signed URLs.
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%F %T"))
@@ -31,6 +28,9 @@ def serve(arguments: Namespace) -> None:
     for name, level in (("modelshelf_sidecar", logging.INFO), ("asyncio", logging.ERROR)):
         logging.getLogger(name).addHandler(handler)
         logging.getLogger(name).setLevel(level)
+    settings = load_settings(vars(arguments), os.environ)
+    from modelshelf_sidecar import server  # Imported late: no other command needs aiohttp.
+
     server.serve(settings)
 
 
@@ -60,6 +60,14 @@ def stats(arguments: Namespace) -> None:
     _show.answer(arguments, answer, _show.stats(answer))
 
 
+def status(arguments: Namespace) -> None:
+    """show the version wanted, the one that each predictor serves, and why they differ"""
+    sidecar = _sidecar(arguments)
+    model = sidecar.run(_calls.model(_name_alone(arguments.model)))
+    predictors = [] if arguments.json else sidecar.run(_calls.stats())["predictors"]
+    _show.answer(arguments, model, _show.status(model, predictors))
+
+
 def evict(arguments: Namespace) -> None:
     """remove a model from the cache; a local one is only forgotten"""
     name, version = _name_and_version(arguments.model)
@@ -83,15 +91,17 @@ def pin(arguments: Namespace) -> None:
     """keep a model's latest on disk"""
     sidecar, name = _sidecar(arguments), _name_alone(arguments.model)
     with progress_bar(sidecar, name):
-        sidecar.run(_calls.pin(name))
-    _show.answer(arguments, {"name": name, "pinned": True}, f"pinned {name}")
+        answer = sidecar.run(_calls.pin(name))
+    _show.answer(arguments, answer, f"pinned {name}")
 
 
 def unpin(arguments: Namespace) -> None:
     """let a model be evicted again"""
     name = _name_alone(arguments.model)
-    _sidecar(arguments).run(_calls.unpin(name))
-    _show.answer(arguments, {"name": name, "pinned": False}, f"{name} is not pinned now")
+    answer = _sidecar(arguments).run(_calls.unpin(name))
+    _show.answer(
+        arguments, answer, f"unpinned {name}" if answer["changed"] else f"{name} had no pin"
+    )
 
 
 def _sidecar(arguments: Namespace) -> Transport:

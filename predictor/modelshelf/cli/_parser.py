@@ -1,13 +1,23 @@
 """The commands and their flags."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import Action, ArgumentParser, Namespace
 from collections.abc import Callable
 from importlib.metadata import version
+from typing import Any
 
 from modelshelf_sidecar.config import OPTIONS
 from modelshelf_sidecar.contract.addresses import DEFAULT_ADDRESS
 
 from . import _commands
+
+
+class _OneRepository(Action):
+    """A later flag beats an earlier one, but a second --models is meant to add to the first."""
+
+    def __call__(self, parser: ArgumentParser, into: Namespace, value: Any, _: Any = None) -> None:
+        if into.models is not None:
+            parser.error("--models takes one repository: add other models with --model NAME=URI")
+        into.models = value
 
 
 def build_parser() -> ArgumentParser:
@@ -42,11 +52,12 @@ def build_parser() -> ArgumentParser:
     serve.epilog = "Each flag is also a variable (MODELSHELF_DISK_BUDGET) and a key (disk_budget)."
     serve.add_argument("--config", metavar="FILE", help="a YAML file of these settings")
     for option in OPTIONS:
+        once = _OneRepository if option.key == "models" else "store"
         serve.add_argument(
             option.flag,
             metavar=option.metavar,
             help=option.help.replace("%", "%%"),
-            action="append" if option.repeated else "store",
+            action="append" if option.repeated else once,
         )
     client_command(_commands.pull, "NAME[:VERSION]")
     client_command(_commands.ls).add_argument(
@@ -54,6 +65,6 @@ def build_parser() -> ArgumentParser:
     )
     client_command(_commands.stats)
     client_command(_commands.evict, "NAME[:VERSION]")
-    for run in (_commands.refresh, _commands.pin, _commands.unpin):
+    for run in (_commands.status, _commands.refresh, _commands.pin, _commands.unpin):
         client_command(run, "NAME")
     return parser

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from modelshelf_sidecar.contract.errors import ModelShelfError
 from modelshelf_sidecar.contract.sizes import format_size
-from modelshelf_sidecar.contract.wire import ModelStatus, Stats, problem
+from modelshelf_sidecar.contract.wire import ModelStatus, PredictorStats, Serving, Stats, problem
 
 
 def answer(arguments: Namespace, data: object, text: str) -> None:
@@ -40,9 +40,10 @@ def models(statuses: list[ModelStatus], everything: bool) -> None:
 
 
 def stats(figures: Stats) -> str:
+    memory_hits = f"{figures['memory_hits']:,}"
     disk, loads = figures["disk"], figures["hits"] + figures["misses"]
     used = f"{format_size(disk['used'])} of {format_size(disk['budget'])}"
-    return _table(
+    totals = _table(
         [
             ["disk used", f"{used} ({disk['used'] / disk['budget']:.0%})"],
             ["disk reserved", format_size(disk["reserved"])],
@@ -51,6 +52,7 @@ def stats(figures: Stats) -> str:
                 "hits",
                 f"{figures['hits']:,}" + (f" ({figures['hits'] / loads:.0%})" if loads else ""),
             ],
+            ["hits in memory", memory_hits],
             ["misses", f"{figures['misses']:,}"],
             ["evictions", f"{figures['evictions']:,}"],
             ["fetches", f"{figures['fetches']:,} ({format_size(figures['bytes_fetched'])})"],
@@ -59,6 +61,61 @@ def stats(figures: Stats) -> str:
             ["refreshes blocked", f"{figures['refresh_blocked']:,}"],
         ]
     )
+    heading = ["PREDICTOR", "MEMORY", "MODELS", "HITS", "MISSES", "EVICTIONS"]
+    rows = list(map(_predictor_row, figures["predictors"]))
+    return f"{totals}\n\n{_table([heading, *rows])}" if rows else totals
+
+
+def status(model: ModelStatus, predictors: list[PredictorStats]) -> str:
+    latest = "not asked for yet" if model["latest"] is None else f"version {model['latest']}"
+    versions = ", ".join(map(str, model["versions"][-10:])) or "-"
+    facts = [["model", model["name"]], ["state", model["state"]], ["latest", latest]]
+    facts.append(["versions", f"…, {versions}" if len(model["versions"]) > 10 else versions])
+    if error := model["last_error"]:
+        facts.append(["last error", _one_line(error["message"])])
+    rows = [
+        [_predictor_name(entry), _or_dash(entry["version"]), _why(entry, model)]
+        for entry in model["predictors"]
+    ]
+    having = {entry["id"] for entry in model["predictors"]}
+    rows += [
+        [_predictor_name(p), "-", "not in its memory"] for p in predictors if p["id"] not in having
+    ]
+    served = (
+        _table([["PREDICTOR", "SERVES", "WHY"], *rows]) if rows else "no predictor is connected"
+    )
+    return f"{_table(facts)}\n\n{served}"
+
+
+def _why(entry: Serving, model: ModelStatus) -> str:
+    if entry["error"]:
+        return _one_line(entry["error"])
+    wanted = model["latest"] if entry["asked"] is None else entry["asked"]
+    if entry["loading"]:
+        return "is loading it" if wanted is None else f"is loading version {wanted}"
+    if entry["asked"] is not None:
+        return "was asked for that version"
+    return "the latest" if entry["version"] == wanted else "has yet to take up the latest"
+
+
+def _predictor_row(predictor: PredictorStats) -> list[str]:
+    memory = predictor["memory"]
+    counts = predictor["models"], predictor["hits"], predictor["misses"], predictor["evictions"]
+    used = f"{format_size(memory['used'])} of {format_size(memory['budget'])}"
+    return [_predictor_name(predictor), used, *(f"{count:,}" for count in counts)]
+
+
+def _predictor_name(predictor: PredictorStats | Serving) -> str:
+    return _one_line(f"{predictor['host']}:{predictor['pid']}")
+
+
+def _or_dash(version: int | None) -> str:
+    return "-" if version is None else str(version)
+
+
+def _one_line(text: str) -> str:
+    """A library's message may have line breaks, or codes that a terminal would obey."""
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())
 
 
 def _model_row(status: ModelStatus) -> list[str]:
@@ -68,7 +125,7 @@ def _model_row(status: ModelStatus) -> list[str]:
     return [
         status["name"],
         status["state"],
-        "-" if status["latest"] is None else str(status["latest"]),
+        _or_dash(status["latest"]),
         ",".join(map(str, sorted({snapshot["version"] for snapshot in snapshots}))) or "-",
         "-" if size is None else format_size(size),
         "-" if size is None else status["format"] or "unknown",

@@ -1,27 +1,90 @@
-"""Turns a model's files into something to call. Each runtime is imported when first needed."""
+"""Turns a model's files into something to call.
 
+A runtime is a module with `load(files, options)`, imported when it is first needed.
+"""
+
+import importlib
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from modelshelf_sidecar import formats
-from modelshelf_sidecar.contract.errors import InvalidModel
+from modelshelf_sidecar.contract.errors import InvalidModel, ModelShelfError
 
-__all__: list[str] = []
+from ._files import find
+from ._locks import OneAtATime
+from ._options import Options, inherited
+
+__all__ = ["load"]
+
+# By format. Each runtime's extra has its name.
+_RUNTIMES = {
+    "transformers": "transformers",
+    "torch": "torch",
+    "safetensors": "torch",
+    "onnx": "onnx",
+    "sklearn": "sklearn",
+    "pickle": "sklearn",
+    "xgboost": "xgboost",
+}
+_importing = OneAtATime()
 
 
-def _load(path: Path, trust_code: bool) -> Any:
-    found = formats.detect(_file_names(path))
-    if found != "transformers":
-        what = f"there is no built-in runtime for {found}" if found else "its format is not known"
-        raise InvalidModel(f"{what}: give the Predictor a loader= that opens it")
+def load(
+    path: str | os.PathLike[str],
+    module: Any = None,
+    method: str | None = None,
+    *,
+    device: str | None = None,
+    trust_code: bool | None = None,
+) -> Any:
+    """What a Predictor would have loaded from this folder or file, for a `loader=` to wrap.
+
+    `module` is the torch module, or a function that makes it, for a file of weights alone.
+    `method` is the one to call, such as "predict_proba". In a loader, `device` and `trust_code`
+    default to its predictor's.
+    """
+    given = {"device": device, "trust_code": trust_code}
+    overrides: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+    options = replace(inherited.get(), module=module, method=method, **overrides)
+    files = find(Path(path), weights_only=module is not None)
+    if (name := _RUNTIMES.get(files.format)) is None:
+        raise InvalidModel(
+            f"there is no built-in runtime for {files.format}: give a loader= that opens it"
+        )
     try:
-        from . import _transformers
+        runtime = _runtime(name)
     except ModuleNotFoundError as missing:
         raise InvalidModel(
-            f"a transformers model needs {missing.name}: pip install 'modelshelf[transformers]'"
+            f"a model in the {files.format} format needs {missing.name}: "
+            f"pip install 'modelshelf[{name}]'"
         ) from None
-    return _transformers.load(path, trust_code)
+    try:
+        return runtime.load(files, options)
+    except (ModelShelfError, MemoryError):
+        raise
+    except Exception as error:
+        raise InvalidModel(
+            f"{files} does not load as {files.format}: it may be cut short or damaged, or need "
+            f"other packages or versions than are installed ({type(error).__name__}: {error})"
+        ) from error
 
 
-def _file_names(path: Path) -> list[str]:
-    return [file.name for file in path.iterdir()] if path.is_dir() else [path.name]
+@cache
+def _runtime(name: str) -> ModuleType:
+    with _importing:  # The libraries share packages, whose circular imports break between threads.
+        return importlib.import_module(f"._{name}", __name__)
+
+
+def _loading_with(options: Options, loader: Callable[[Path], Any] | None) -> Callable[[Path], Any]:
+    def load_one(path: Path) -> Any:
+        token = inherited.set(options)
+        try:
+            return (loader or load)(path)
+        finally:
+            inherited.reset(token)
+
+    return load_one

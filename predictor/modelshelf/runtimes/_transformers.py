@@ -1,7 +1,6 @@
 """A transformers folder, as the pipeline that its architecture is made for."""
 
 import json
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch  # noqa: F401 (transformers imports without it, and then fails obscurely)
@@ -9,6 +8,10 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from modelshelf_sidecar.contract.errors import InvalidModel
+
+from ._files import ModelFiles
+from ._locks import OneAtATime
+from ._options import Options
 
 # transformers can name a model's task only by asking the Hub, so here it comes from the tables
 # of architectures behind the Auto classes. The first that lists the architecture wins.
@@ -34,24 +37,34 @@ _REMOTE_CODE_TASKS = {
     "AutoModelForMaskedLM": "fill-mask",
     "AutoModel": "feature-extraction",
 }
+_building = OneAtATime()  # transformers patches torch's globals while it builds a model.
 
 
-def load(path: Path, trust_code: bool) -> Any:
-    config = json.loads((path / "config.json").read_bytes())
-    if not trust_code and not any(path.glob("model*.safetensors")):
-        raise InvalidModel(
-            "its weights are a pickle, which can run code: "
-            "save them as safetensors, or give the Predictor trust_code=True"
+def load(files: ModelFiles, options: Options) -> Any:
+    if options.method:
+        raise InvalidModel("a pipeline has no methods to choose from: leave method= out")
+    config = json.loads((files.path / "config.json").read_bytes())
+    if not any(file.suffix == ".safetensors" for file in files.weights):
+        options.require_trust("the pickle of its weights")
+    with _building:
+        return transformers.pipeline(
+            _task(config, options),
+            model=str(files.path),
+            device=options.device,
+            trust_remote_code=options.trust_code,
+            model_kwargs={} if options.trust_code else {"use_safetensors": True},
         )
-    return transformers.pipeline(
-        _task(config, trust_code),
-        model=str(path),
-        trust_remote_code=trust_code,
-        model_kwargs={} if trust_code else {"use_safetensors": True},
-    )
 
 
-def _task(config: dict[str, Any], trust_code: bool) -> str:
+def batch(pipeline: Any, items: list[Any]) -> list[Any]:
+    """What each item would get by itself. For most tasks, padding would change that."""
+    can_pad = getattr(pipeline.tokenizer, "pad_token", None) is not None
+    if pipeline.task == "text-classification" and can_pad and all(type(i) is str for i in items):
+        return [[answer] for answer in pipeline(items, batch_size=len(items))]
+    return list(map(pipeline, items))
+
+
+def _task(config: dict[str, Any], options: Options) -> str:
     architectures = config.get("architectures") or []
     for table, task in _TASKS.items():
         for names in getattr(modeling_auto, table, {}).values():
@@ -59,8 +72,7 @@ def _task(config: dict[str, Any], trust_code: bool) -> str:
                 return task or _no_pipeline(architectures)
     for auto_class, task in _REMOTE_CODE_TASKS.items():
         if config.get("auto_map", {}).get(auto_class, "").rpartition(".")[2] in architectures:
-            if not trust_code:
-                raise InvalidModel("it brings its own code: give the Predictor trust_code=True")
+            options.require_trust("a model that brings its own code")
             return task
     return _no_pipeline(architectures)
 

@@ -61,7 +61,7 @@ def is_loopback(host: str) -> bool:
 def parse_token(token: str) -> str:
     if not _TOKEN.fullmatch(token := token.strip()):
         raise BadRequest(
-            "the token must be one word of up to 4096 ASCII characters: "
+            "the token must be one word of 1 to 4096 ASCII characters: "
             "`openssl rand -hex 32` makes a good one"
         )
     return token
@@ -70,6 +70,8 @@ def parse_token(token: str) -> str:
 def read_token(path: Path) -> str:
     try:
         return parse_token(path.read_text("utf-8-sig"))
+    except BadRequest as error:
+        raise BadRequest(f"{path}: {error}") from None
     except OSError as error:
         raise BadRequest(f"cannot read the token file {path}: {error.strerror}") from None
     except UnicodeDecodeError:

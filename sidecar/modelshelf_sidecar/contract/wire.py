@@ -39,6 +39,7 @@ class Refreshed(TypedDict):
 class Pinned(TypedDict):
     name: str
     pinned: bool
+    changed: bool
 
 
 class Problem(TypedDict):
@@ -66,6 +67,19 @@ class FetchStatus(TypedDict):
     fetched: int
 
 
+class Serving(TypedDict):
+    """What one predictor has for a model. `asked` is the version it wants, null for the latest."""
+
+    id: str
+    host: str
+    pid: int
+    asked: int | None
+    version: int | None
+    revision: str | None
+    loading: bool
+    error: str | None
+
+
 State = Literal["cached", "local", "fetching", "failed", "absent"]
 
 
@@ -81,6 +95,7 @@ class ModelStatus(TypedDict):
     bytes: int | None
     snapshots: list[SnapshotStatus]
     fetches: list[FetchStatus]
+    predictors: list[Serving]
     last_error: Problem | None
     last_checked: float | None
 
@@ -99,11 +114,28 @@ class DiskStats(TypedDict):
     reserved: int
 
 
+class MemoryStats(TypedDict):
+    budget: int
+    used: int
+
+
+class PredictorStats(TypedDict):
+    id: str
+    host: str
+    pid: int
+    memory: MemoryStats
+    models: int
+    hits: int
+    misses: int
+    evictions: int
+
+
 class Stats(TypedDict):
     """Counters run from the sidecar's start. `models` counts those with files on this machine."""
 
     disk: DiskStats
     hits: int
+    memory_hits: int
     misses: int
     evictions: int
     fetches: int
@@ -112,6 +144,40 @@ class Stats(TypedDict):
     leases: int
     pins: int
     refresh_blocked: int
+    predictors: list[PredictorStats]
+
+
+class Served(TypedDict):
+    """One name and asked version in a predictor: loaded, being loaded, or failed."""
+
+    name: str
+    asked: int | None
+    version: int | None
+    revision: str | None
+    hits: int
+    busy: bool
+    loading: bool
+    error: str | None
+
+
+class Report(TypedDict):
+    """A predictor's whole state, the least recently used models first."""
+
+    predictor: PredictorStats
+    new_hits: int
+    models: list[Served]
+
+
+class Outdated(TypedDict):
+    """`revision` is what the sidecar has instead, or null if it would ask the source."""
+
+    name: str
+    asked: int | None
+    revision: str | None
+
+
+class ReportAnswer(TypedDict):
+    outdated: list[Outdated]
 
 
 class Probe(TypedDict):

@@ -36,6 +36,11 @@ class Source(ABC):
     def key(self) -> str:
         """Equal for two sources just when they are the same place. A child's is key/name."""
 
+    @property
+    def host(self) -> str:
+        """Equal for the sources that would stall together."""
+        return ""
+
     @abstractmethod
     def child(self, path: str) -> Self: ...
 

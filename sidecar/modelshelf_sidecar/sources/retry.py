@@ -19,10 +19,10 @@ def pauses() -> Iterator[float]:
     return (FIRST_PAUSE * 2**failures * random.uniform(0.5, 1) for failures in range(TRIES - 1))
 
 
-def retrying(attempt: Callable[[], T]) -> T:
+def retrying(attempt: Callable[[], T], after: type[Exception] = Interrupted) -> T:
     for pause in pauses():
         try:
             return attempt()
-        except Interrupted:
+        except after:
             time.sleep(pause)
     return attempt()

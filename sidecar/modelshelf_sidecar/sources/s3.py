@@ -28,6 +28,10 @@ class S3Source(RemoteSource):
         return f"{self.bucket.identity}/{self.path}".removesuffix("/")
 
     @property
+    def host(self) -> str:
+        return self.bucket.identity
+
+    @property
     def _prefix(self) -> str:
         # The slash keeps `m-large` out of `m`.
         return f"{self.path}/" if self.path else ""

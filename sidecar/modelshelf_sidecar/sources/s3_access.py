@@ -20,6 +20,7 @@ from botocore.utils import get_environ_proxies
 from ..contract.errors import BadRequest
 
 if TYPE_CHECKING:
+    from botocore.credentials import ReadOnlyCredentials
     from types_boto3_s3 import S3Client
 
 CONNECT_SECONDS = 5
@@ -35,7 +36,10 @@ class Access:
 
     client: "S3Client"
     pool: urllib3.PoolManager
-    anonymous: bool
+    credentials: "ReadOnlyCredentials | None"  # as they were at first
+
+    def is_outdated(self) -> bool:
+        return _credentials(_session()) != self.credentials
 
 
 @cache
@@ -52,13 +56,13 @@ def custom_endpoint(named: str | None) -> str | None:
 def connect(endpoint: str | None, region: str | None) -> Access:
     """Reads the settings and credentials anew. Without any, requests go unsigned."""
     session = _session()
-    anonymous = session.get_credentials() is None
+    credentials = _credentials(session)
     options: dict[str, Any] = {}
     if not custom_endpoint(endpoint):
         # Left on "auto", boto signs URLs for the global host, which newer regions do not answer.
         options["s3"] = {"addressing_style": "virtual", **(session.get_config_variable("s3") or {})}
     config = Config(
-        signature_version=UNSIGNED if anonymous else "s3v4",
+        signature_version="s3v4" if credentials else UNSIGNED,
         retries={"total_max_attempts": 1},
         connect_timeout=CONNECT_SECONDS,
         read_timeout=STALL_SECONDS,
@@ -66,7 +70,7 @@ def connect(endpoint: str | None, region: str | None) -> Access:
         **options,
     )
     client = _client(session, endpoint, region, config)
-    return Access(client, _pool(client.meta.endpoint_url, _ca_bundle(session)), anonymous)
+    return Access(client, _pool(client.meta.endpoint_url, _ca_bundle(session)), credentials)
 
 
 @cache
@@ -79,6 +83,11 @@ def _session() -> botocore.session.Session:
     session = botocore.session.Session()
     session.register_component("data_loader", _loader())
     return session
+
+
+def _credentials(session: botocore.session.Session) -> "ReadOnlyCredentials | None":
+    found = session.get_credentials()
+    return found.get_frozen_credentials() if found else None
 
 
 def _client(

@@ -59,8 +59,11 @@ class Bucket:
         def next_page(access: Access) -> "ListObjectsV2OutputTypeDef":
             page = access.client.list_objects_v2(**query)
             self._note_region(access, page["ResponseMetadata"]["HTTPHeaders"])
-            if "IsTruncated" not in page:
-                raise UpstreamError(f"{self.identity} does not answer as S3: check the endpoint")
+            if lacking := _lacking(page):
+                raise UpstreamError(
+                    f"{self.identity} does not answer as S3, as its listing has no {lacking}: "
+                    "check the endpoint"
+                )
             return page
 
         while True:
@@ -133,27 +136,24 @@ class Bucket:
             )
 
     def _request(self, verb: str, key: str, send: Callable[[Access], T]) -> T:
-        def attempt() -> T:
-            with self._explained(verb, key):
-                access = self._connected()
-            try:
-                with self._explained(verb, key):
-                    return send(access)
-            except UpstreamDenied:
-                self._disconnect(access)
-                raise
-
+        with self._explained(verb, key):
+            access = self._connected()
         try:
-            return attempt()
+            with self._explained(verb, key):
+                return send(access)
         except UpstreamDenied:
             # boto renews credentials that say when they expire, but not a rewritten file of keys.
-            return attempt()
+            with self._explained(verb, key):
+                if self._access is access and not access.is_outdated():
+                    raise
+                self._disconnect(access)
+                return send(self._connected())
 
     def _connected(self) -> Access:
         with self._connecting:
             if self._access is None:
                 self._access = connect(self._endpoint, self._region)
-            self._anonymous = self._access.anonymous
+            self._anonymous = self._access.credentials is None
             return self._access
 
     def _disconnect(self, access: Access) -> None:
@@ -188,6 +188,8 @@ class Bucket:
                     f"the certificate of {self.identity} is not trusted for that host: "
                     "for a private CA, set AWS_CA_BUNDLE to its certificate file"
                 ) from None
+            if "WRONG_VERSION_NUMBER" in str(error):
+                raise UpstreamError(f"{self.identity} does not speak TLS: use http://") from None
             raise Interrupted(
                 f"cannot {verb} {self.address(key)}: no whole answer from {self.identity} "
                 f"({type(error).__name__}); check the endpoint and the network"
@@ -200,6 +202,8 @@ class Bucket:
 
     def _refusal(self, verb: str, key: str, status: int, code: str) -> UpstreamError:
         what = f"cannot {verb} {self.address(key)}: S3 answered {status} {code:.64}".rstrip()
+        if code in ("SignatureDoesNotMatch", "InvalidAccessKeyId"):
+            return UpstreamDenied(f"{what}; check the access key and its secret")
         if status in (401, 403) or code in _BAD_CREDENTIALS:
             right = "s3:ListBucket" if verb == "list" else "s3:GetObject"
             return UpstreamDenied(
@@ -214,6 +218,15 @@ class Bucket:
         if status >= 500 or status in (408, 429) or code == "RequestTimeout":
             return Interrupted(f"{what}; try again later")
         return UpstreamError(f"{what}; check the endpoint and the region")
+
+
+def _lacking(page: Mapping[str, Any]) -> str | None:
+    needed = ["NextContinuationToken" if page.get("IsTruncated") else "IsTruncated"]
+    missing = [name for name in needed if name not in page]
+    for item in page.get("Contents", ()):
+        fields = ("Key", "Size", "ETag") if item.get("Size") else ("Key", "Size")
+        missing += [name for name in fields if name not in item]
+    return missing[0] if missing else None
 
 
 def _unquoted(etag: str) -> str:

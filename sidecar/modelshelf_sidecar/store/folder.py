@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..contract.digest import ID_LENGTH
@@ -23,6 +23,7 @@ _OUR_NAMES = {
     "staging": re.compile(_ID),
     "holds": re.compile(rf"pin\.{_ID}|lease\.[0-9a-f]+\.{_ID}\.\d+"),
 }
+_VOLUME_FULL = (errno.ENOSPC, errno.EDQUOT)
 _NOBODYS = {"lost+found", ".DS_Store"}
 
 
@@ -34,6 +35,7 @@ class CacheFolder:
         self.staging = self.root / "staging"
         self.holds = self.root / "holds"
         self._ownership: int | None = None
+        self._note: os.stat_result | None = None
 
     def claim(self) -> None:
         try:
@@ -49,17 +51,30 @@ class CacheFolder:
             self._unlock()
             if not isinstance(error, OSError):
                 raise
+            remedy = "choose a folder that this user may write, on a volume with flock"
             raise BadRequest(
-                f"cannot use {self.root} as the cache folder: {error.strerror}; choose a folder "
-                "that this user may write, on a volume with flock and hard links"
+                f"cannot use {self.root} as the cache folder: {error.strerror}; "
+                f"{'free some space there' if error.errno in _VOLUME_FULL else remedy}"
             ) from None
 
     def announce(self, owner: Owner) -> None:
         (self.root / OWNER_FILE).write_text(json.dumps(owner))
+        self._note = (self.root / OWNER_FILE).stat()
 
     def release(self) -> None:
-        (self.root / OWNER_FILE).unlink(missing_ok=True)
+        if self._note:
+            unlink_if_same(self.root / OWNER_FILE, self._note)
         self._unlock()
+
+    def check_present(self) -> None:
+        try:
+            if self._ownership is None or os.path.samestat(
+                os.fstat(self._ownership), os.stat(self.root / FORMAT_FILE)
+            ):
+                return
+        except OSError:
+            pass
+        raise ModelShelfError(f"the cache folder {self.root} was deleted: restart the sidecar")
 
     def names_in(self, folder: Path) -> list[str]:
         return [name for name in os.listdir(folder) if _OUR_NAMES[folder.name].fullmatch(name)]
@@ -122,6 +137,14 @@ def make_folder(path: Path) -> None:
     path.mkdir(0o755, parents=True, exist_ok=True)
 
 
+def unlink_if_same(path: Path, made: os.stat_result) -> None:
+    """If the folder was deleted meanwhile, the name may now be another sidecar's."""
+    with suppress(FileNotFoundError):
+        now = path.stat()
+        if os.path.samestat(now, made) and now.st_mtime_ns == made.st_mtime_ns:
+            path.unlink()
+
+
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -135,10 +158,10 @@ def explained_disk_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno in _VOLUME_FULL:
             raise CacheFull(
-                "the cache's volume is full before its budget is: "
-                "free space there, or lower --disk-budget"
+                "the cache folder's volume is full although the budget is not: "
+                "free space there, and keep --disk-budget within what the volume has"
             ) from error
         raise ModelShelfError(
             f"cannot write to the cache folder: {error}; check its volume, and restart the sidecar"

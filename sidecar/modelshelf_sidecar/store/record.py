@@ -17,6 +17,7 @@ FILES = "files"
 class StoredFile(msgspec.Struct, array_like=True, frozen=True):
     path: str
     size: int
+    tag: str  # as its source listed it
     blob: str | None  # None for an empty file, which is not worth sharing
 
 

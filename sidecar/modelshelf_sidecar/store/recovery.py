@@ -18,12 +18,13 @@ log = logging.getLogger(__name__)
 class Found:
     folder: Path
     record: Record
-    marks: frozenset[Mark]
-    used_ns: int
+    marks: frozenset[Mark] = frozenset()
+    used_ns: int = 0
+    damaged: bool = False
 
 
 def recover(cache: CacheFolder) -> list[Found]:
-    """The whole snapshots, the least recently used first. Only their blobs are left."""
+    """The snapshots, the least recently used first. Only the blobs of the whole ones are left."""
     for name in cache.names_in(cache.staging):
         delete(cache.staging / name)
     found = []
@@ -31,11 +32,17 @@ def recover(cache: CacheFolder) -> list[Found]:
     for name in cache.names_in(cache.snapshots):
         folder = cache.snapshots / name
         try:
-            found.append(_inspect(cache, folder, blobs))
-        except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError, _Damaged) as error:
-            log.warning("dropped the snapshot %s, which is not whole: %s", name, error)
+            record = read_record(folder)
+        except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError) as error:
+            log.warning("dropped the snapshot %s, which has no record: %s", name, error)
             os.rename(folder, cache.staging / name)
             delete(cache.staging / name)
+            continue
+        try:
+            found.append(_inspect(cache, folder, record, blobs))
+        except (FileNotFoundError, NotADirectoryError, _Damaged) as error:
+            log.warning("%r version %d is not whole: %s", record.name, record.version, error)
+            found.append(Found(folder, record, damaged=True))
     for name in cache.names_in(cache.blobs):
         if name not in blobs:
             os.unlink(cache.blobs / name)
@@ -46,8 +53,7 @@ class _Damaged(Exception):
     pass
 
 
-def _inspect(cache: CacheFolder, folder: Path, blobs: dict[str, int]) -> Found:
-    record = read_record(folder)
+def _inspect(cache: CacheFolder, folder: Path, record: Record, blobs: dict[str, int]) -> Found:
     marks = frozenset(Mark).intersection(os.listdir(folder))
     # Within one boot the page cache has what the disk has not, and a live holder proves as much.
     if Mark.FLUSHED not in marks and record.boot != this_boot() and not is_locked(folder):

@@ -3,7 +3,7 @@
 import fcntl
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from enum import StrEnum
 from pathlib import Path
@@ -56,6 +56,11 @@ def publish(
         delete(staged)
         raise
     return published
+
+
+def lacks_files(folder: Path, paths: Iterable[str]) -> bool:
+    needed = (LOCK, *(f"{FILES}/{path}" for path in paths))
+    return not all(os.path.exists(f"{folder}/{path}") for path in needed)
 
 
 def flush(folder: Path) -> None:

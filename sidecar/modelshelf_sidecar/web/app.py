@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+from contextlib import aclosing, suppress
 from functools import cache
 from typing import Any
 
@@ -16,11 +17,9 @@ from ..contract.wire import Problem, problem
 from ..store.folder import explained_disk_errors
 from . import openapi
 from .guard import Guard
-from .routes import ROUTES, Route, Service
+from .routes import EVENTS, ROUTES, EventStream, Route, Service
 
 log = logging.getLogger(__name__)
-
-MAX_BODY_BYTES = 64 << 10
 
 _EXTRA_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
@@ -46,7 +45,7 @@ def main_app(service: Service, guard: Guard, started: asyncio.Event) -> web.Appl
 
 
 def ops_app(service: Service) -> web.Application:
-    app = web.Application(middlewares=[_errors_as_json], client_max_size=MAX_BODY_BYTES)
+    app = web.Application(middlewares=[_errors_as_json])
     for route in ROUTES:
         if route.probe:
             app.router.add_get(route.path, _handler(service, route))
@@ -55,14 +54,19 @@ def ops_app(service: Service) -> web.Application:
 
 def _handler(service: Service, route: Route) -> Handler:
     body_type, query_type = route.takes("body"), route.takes("query")
+    streams = route.takes("return") is EventStream
 
-    async def handle(request: web.Request) -> web.Response:
+    async def handle(request: web.Request) -> web.StreamResponse:
         arguments: dict[str, Any] = dict(request.match_info)
         if "name" in arguments:
             arguments["name"] = parse_name(arguments["name"])
         try:
             if body_type:
-                text = (await request.read()).decode("utf-8-sig").strip()
+                text = (
+                    (await request.clone(client_max_size=route.max_body).read())
+                    .decode("utf-8-sig")
+                    .strip()
+                )
                 arguments["body"] = msgspec.json.decode(text or "{}", type=body_type)
             if query_type:
                 arguments["query"] = msgspec.convert(dict(request.query), query_type, strict=False)
@@ -71,9 +75,22 @@ def _handler(service: Service, route: Route) -> Handler:
                 f"the request is not valid: {error!s:.200}; /openapi.json has its JSON form"
             ) from None
         with explained_disk_errors():
-            return _json(await route.handler(service, **arguments))
+            answer = await route.handler(service, **arguments)
+        return await _stream(request, answer) if streams else _json(answer)
 
     return handle
+
+
+async def _stream(request: web.Request, events: EventStream) -> web.StreamResponse:
+    response = web.StreamResponse(headers={"Content-Type": EVENTS, "Cache-Control": "no-cache"})
+    async with aclosing(events):
+        with suppress(ConnectionError):
+            async for event in events:
+                await response.prepare(request)  # Only now, when it is sure to miss no event.
+                data = event and msgspec.json.encode(event.data).decode()
+                text = f"event: {event.kind}\ndata: {data}" if event else ":"
+                await response.write(f"{text}\n\n".encode())
+    return response
 
 
 _document = cache(openapi.document)
@@ -98,7 +115,7 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         )
     except Exception as error:
         log.exception("failed on %s %r", request.method, request.path)
-        message = f"the sidecar failed with {type(error).__name__}: please report it, with the log"
+        message = f"the sidecar failed with {type(error).__name__}: please report it"
         return _failure(problem(ModelShelfError(message)), 500)
 
 

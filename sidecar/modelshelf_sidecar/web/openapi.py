@@ -7,21 +7,22 @@ from typing import Any
 import msgspec
 
 from ..contract.wire import Failure
-from .routes import ROUTES, Route
+from .routes import EVENTS, ROUTES, EventStream, Route
 
 Json = dict[str, Any]
 
 
 def document() -> Json:
     taken = (route.takes(part) for route in ROUTES for part in ("body", "query", "return"))
-    types = list(dict.fromkeys(filter(None, (Failure, *taken))))
+    types = [kind for kind in dict.fromkeys((Failure, *taken)) if kind not in (None, EventStream)]
     references, schemas = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
     )
-    content = {
+    content: dict[Any, Json] = {
         kind: {"application/json": {"schema": reference}}
         for kind, reference in zip(types, references, strict=True)
     }
+    content[EventStream] = {EVENTS: {"schema": {"type": "string"}}}
     paths: dict[str, Json] = {}
     for route in ROUTES:
         paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, content, schemas)

@@ -1,6 +1,6 @@
 """The routes. One declaration gives each its handler, its body's parser and its OpenAPI entry."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
@@ -9,12 +9,17 @@ from msgspec import Meta, Struct
 from ..contract import wire
 from ..contract.errors import ModelNotReady
 from ..contract.names import parse_version
+from ..events import Event
 from ..reports import Reports
 from ..shelf import Shelf
 
 MAX_SECONDS = 366 * 24 * 3600
 MAX_PAGE = 1000
+MAX_BODY_BYTES = 64 << 10
+MAX_REPORT_BYTES = 32 << 20
 
+EVENTS = "text/event-stream"
+EventStream = AsyncGenerator[Event | None, None]
 Version = int | str | None
 LeaseSeconds = Annotated[float, Meta(gt=0, le=MAX_SECONDS)]
 
@@ -43,6 +48,14 @@ class PageQuery(Struct):
     limit: Annotated[int, Meta(ge=1, le=MAX_PAGE)] = MAX_PAGE
 
 
+class ModelQuery(Struct):
+    source: bool = False
+
+
+class EventsQuery(Struct):
+    predictor: Annotated[str, Meta(max_length=64)] = ""
+
+
 @dataclass
 class Service:
     shelf: Shelf
@@ -62,6 +75,7 @@ class Route:
     path: str
     handler: Handler
     probe: bool  # answers without a token, and without waiting for the start
+    max_body: int
 
     def takes(self, argument: str) -> Any:
         return self.handler.__annotations__.get(argument)
@@ -70,9 +84,11 @@ class Route:
 ROUTES: list[Route] = []
 
 
-def route(method: str, path: str, probe: bool = False) -> Callable[[H], H]:
+def route(
+    method: str, path: str, probe: bool = False, max_body: int = MAX_BODY_BYTES
+) -> Callable[[H], H]:
     def register(handler: H) -> H:
-        ROUTES.append(Route(method, path, handler, probe))
+        ROUTES.append(Route(method, path, handler, probe, max_body))
         return handler
 
     return register
@@ -102,15 +118,17 @@ async def refresh(service: Service, name: str, body: Empty) -> wire.Refreshed:
 @route("PUT", "/v1/models/{name}/pin")
 async def pin(service: Service, name: str, body: Empty) -> wire.Pinned:
     """Fetches the model's latest, and keeps whichever version is the latest on disk."""
+    changed = name not in service.shelf.inventory.pinned
     await service.shelf.pin(name)
-    return {"name": name, "pinned": True}
+    return {"name": name, "pinned": True, "changed": changed}
 
 
 @route("DELETE", "/v1/models/{name}/pin")
 async def unpin(service: Service, name: str) -> wire.Pinned:
     """Ends a pin, if there is one."""
+    changed = name in service.shelf.inventory.pinned
     await service.shelf.pins.remove(name)
-    return {"name": name, "pinned": False}
+    return {"name": name, "pinned": False, "changed": changed}
 
 
 @route("PUT", "/v1/leases/{id}")
@@ -132,9 +150,9 @@ async def list_models(service: Service, query: PageQuery) -> wire.ModelPage:
 
 
 @route("GET", "/v1/models/{name}")
-async def describe_model(service: Service, name: str) -> wire.ModelStatus:
-    """Gives a model's versions, state and holders."""
-    return await service.reports.model(name)
+async def describe_model(service: Service, name: str, query: ModelQuery) -> wire.ModelStatus:
+    """Gives a model's versions, state and holders. With `source`, it asks for the versions anew."""
+    return await service.reports.model(name, query.source)
 
 
 @route("GET", "/v1/stats")
@@ -143,9 +161,23 @@ async def stats(service: Service) -> wire.Stats:
     return service.reports.stats()
 
 
+@route("GET", "/v1/events")
+async def events(service: Service, query: EventsQuery) -> EventStream:
+    """Streams server-sent events: `revision`, and for predictors `report` and `release`."""
+    shelf = service.shelf
+    return shelf.predictors.attend(query.predictor) if query.predictor else shelf.events.listen()
+
+
+@route("PUT", "/v1/predictors/{id}", max_body=MAX_REPORT_BYTES)
+async def report(service: Service, id: str, body: wire.Report) -> wire.ReportAnswer:
+    """Takes the state of a predictor that listens to the events. For the SDK alone."""
+    return {"outdated": service.shelf.predictors.report(id, body)}
+
+
 @route("GET", "/healthz", probe=True)
 async def healthz(service: Service) -> wire.Probe:
-    """Answers as long as the sidecar runs."""
+    """Answers as long as the sidecar runs and has its cache folder."""
+    service.shelf.folder.check_present()
     return {"status": "ok"}
 
 

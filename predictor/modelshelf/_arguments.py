@@ -1,0 +1,54 @@
+"""Checks a Predictor's arguments, and makes the parts that depend on which were given."""
+
+import os
+from functools import partial
+
+from modelshelf_sidecar.contract.errors import BadRequest
+
+from ._batching import Batcher
+from ._embedded import EmbeddedTransport, Models
+from ._transport import Transport
+from .runtimes._base import run_batch
+
+DEFAULT_BATCH_SIZE = 32
+DEFAULT_BATCH_DELAY = 0.005
+_MAX_BATCH_DELAY = 30
+
+
+def transport(
+    sidecar: str | None,
+    token: str | None,
+    models: Models | None,
+    disk_budget: str | int | None,
+    cache_dir: str | os.PathLike[str] | None,
+) -> Transport:
+    if models is None:
+        if (disk_budget, cache_dir) != (None, None):
+            raise BadRequest(
+                "disk_budget= and cache_dir= go with models=: a running sidecar has its own"
+            )
+        return Transport(sidecar, token)
+    if (sidecar, token) != (None, None):
+        raise BadRequest("give models= to start a sidecar, or sidecar= and token= to use one")
+    return EmbeddedTransport(models, cache_dir, disk_budget)
+
+
+def batcher(size: int | None, delay: float | None, built_in: bool) -> Batcher | None:
+    if size is None and delay is None:
+        return None
+    size = DEFAULT_BATCH_SIZE if size is None else size
+    delay = DEFAULT_BATCH_DELAY if delay is None else delay
+    if type(size) is not int or size < 1:
+        raise BadRequest(f"max_batch_size={size!r:.40} must be a whole number, at least 1")
+    if not isinstance(delay, int | float) or not 0 <= delay <= _MAX_BATCH_DELAY:
+        raise BadRequest(
+            f"max_batch_delay={delay!r:.40} must be from 0 to {_MAX_BATCH_DELAY} seconds: "
+            "100 ms is 0.1"
+        )
+    return Batcher(size, delay, partial(run_batch, built_in=built_in))
+
+
+def check_functions(**functions: object) -> None:
+    for name, function in functions.items():
+        if function is not None and not callable(function):
+            raise BadRequest(f"{name}= takes a function, not a {type(function).__name__}")

@@ -1,0 +1,106 @@
+"""Gathers the calls on each model into batches, and gives every caller its own outcome."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from modelshelf_sidecar.contract.errors import InvalidModel, ModelNotReady
+
+from ._memory import Resident
+from ._outcome import Outcome
+from ._workers import Workers
+
+MAX_QUEUED = 2048  # for each model, or two batches if that is more
+_MODELS_AT_ONCE = 256
+
+
+class _Item(NamedTuple):
+    input: Any
+    outcome: Outcome[Any]
+    queued_at: float
+
+
+@dataclass
+class _Queue:
+    items: deque[_Item]
+    filled: threading.Condition
+
+
+class Batcher:
+    """A model has a queue and a thread only while calls wait for it. Its callers keep it loaded."""
+
+    def __init__(self, size: int, delay: float, run: Callable[[Any, list[Any]], Any]) -> None:
+        self._size, self._delay, self._run = size, delay, run
+        self._max_queued = max(MAX_QUEUED, 2 * size)
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+        self._queues: dict[Resident, _Queue] = {}
+        self._workers = Workers("batch", _MODELS_AT_ONCE)
+
+    def submit(self, resident: Resident, input: Any) -> Outcome[Any]:
+        item = _Item(input, Outcome(), time.monotonic())
+        with self._lock:
+            if (queue := self._queues.get(resident)) is None:
+                queue = _Queue(deque(), threading.Condition(self._lock))
+                self._workers.submit(partial(self._drain, resident, queue))
+                self._queues[resident] = queue
+            if len(queue.items) >= self._max_queued:
+                queue.items = deque(i for i in queue.items if not i.outcome.cancelled)
+            if len(queue.items) >= self._max_queued:
+                raise ModelNotReady(
+                    f"{self._max_queued} calls are waiting for {resident.lease.name!r} already: "
+                    "try again later, or send fewer at once"
+                )
+            queue.items.append(item)
+            if len(queue.items) == self._size:
+                queue.filled.notify()
+        return item.outcome
+
+    def _drain(self, resident: Resident, queue: _Queue) -> None:
+        while True:
+            with self._lock:
+                if not queue.items:
+                    del self._queues[resident]
+                    return
+                due = queue.items[0].queued_at + self._delay - time.monotonic()
+                queue.filled.wait_for(lambda: len(queue.items) >= self._size, due)
+                batch = [queue.items.popleft() for _ in range(min(len(queue.items), self._size))]
+            self._answer(resident, [i for i in batch if i.outcome.begin()])
+
+    def _answer(self, resident: Resident, batch: list[_Item]) -> None:
+        if not batch:
+            return
+        try:
+            outputs = self._run(resident.model, [item.input for item in batch])
+            outputs = _one_each(outputs, len(batch), resident.lease.name)
+        except BaseException as error:
+            if len(batch) == 1:
+                batch[0].outcome.fail(error)
+                return
+        else:
+            for item, output in zip(batch, outputs, strict=True):
+                item.outcome.succeed(output)
+            return
+        # Out here, so that no caller's error has another's as its context.
+        self._answer(resident, batch[: len(batch) // 2])
+        self._answer(resident, batch[len(batch) // 2 :])
+
+
+def _one_each(outputs: Any, count: int, name: str) -> list[Any]:
+    if isinstance(outputs, Iterable) and not isinstance(outputs, str | bytes | Mapping):
+        outputs = list(outputs)
+        if len(outputs) == count:
+            return list(outputs)
+        given = f"{len(outputs)} answers"
+    else:
+        given = f"a {type(outputs).__name__}"
+    raise InvalidModel(
+        f"{name!r} gave {given} for a batch of {count}: with batching, what loader= returns "
+        "is called with a list, and must return a list of the same length"
+    )

@@ -1,0 +1,96 @@
+"""How much memory a predictor may fill: what it was given, or its share of the container's."""
+
+import fcntl
+import os
+import secrets
+import tempfile
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from modelshelf_sidecar.contract.errors import BadRequest
+from modelshelf_sidecar.contract.sizes import Size
+
+
+class Capacity(NamedTuple):
+    bytes: int
+    scope: str  # the same for all the processes that draw on it
+
+
+def container_capacity(root: Path = Path("/")) -> Capacity:
+    """The lowest limit of this process's cgroup and those above it, or else the host's memory."""
+    found = [Capacity(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), "host")]
+    memberships = root / "proc/self/cgroup"
+    for line in memberships.read_text().splitlines() if memberships.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")  # version 1, or 2
+        file = "memory.limit_in_bytes" if controllers else "memory.max"
+        # A container may have just its own group mounted, at the top, under the host's name for it.
+        for folder in (own := Path(group.lstrip("/")), *own.parents):
+            with suppress(OSError, ValueError):  # not there, or "max"
+                limit = int((mount / folder / file).read_text())
+                found.append(Capacity(limit, f"cgroup{(mount / folder).stat().st_ino}"))
+    return min(found, key=lambda capacity: capacity.bytes)
+
+
+class Budget:
+    """Predictors without a budget of their own divide half of the capacity equally.
+
+    Each keeps a locked file in a common folder, so that they can be counted however they end.
+    """
+
+    def __init__(self, size: Size | None, capacity: Capacity) -> None:
+        self._shared = size is None
+        self.bytes = self._whole = size.bytes_of(capacity.bytes) if size else capacity.bytes // 2
+        self._prefix = f"modelshelf-{capacity.scope}-"
+        if self._shared:
+            self._join()
+
+    def update(self) -> None:
+        if self._shared:
+            with suppress(OSError):  # Then the last count stands.
+                self.bytes = self._whole // max(self._count(), 1)
+
+    def after_fork(self) -> None:
+        if self._shared:
+            self._leave()  # Only this copy of the descriptor: the parent's lock stays.
+            self._join()
+
+    def close(self) -> None:
+        if self._shared:
+            self._shared = False
+            self._leave()
+            with suppress(OSError):
+                self._count()
+
+    def _join(self) -> None:
+        name = f"{self._prefix}{secrets.token_hex(8)}"
+        try:
+            # A container with a read-only root still has /dev/shm.
+            self._folder = Path("/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir())
+            descriptor = os.open(self._folder / f".{name}", os.O_RDONLY | os.O_CREAT, 0o444)
+            self._leave = weakref.finalize(self, os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            os.rename(self._folder / f".{name}", self._folder / name)  # It shows only once locked.
+        except OSError as error:
+            raise BadRequest(
+                f"cannot count the predictors that share this memory ({error}): give memory_budget="
+            ) from None
+        self.update()
+
+    def _count(self) -> int:
+        return sum(map(_is_alive, self._folder.glob(f"{self._prefix}*")))
+
+
+def _is_alive(member: Path) -> bool:
+    """Also clears away the file of one that has ended."""
+    with suppress(FileNotFoundError, PermissionError), open(member, "rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        member.unlink()
+    return False

@@ -1,0 +1,143 @@
+"""A predictor's background tie to its sidecar: it reports what is loaded, and heeds events.
+
+No call ever waits for it, and it reconnects for as long as the predictor is open.
+"""
+
+import json
+import logging
+import os
+import secrets
+import socket
+import threading
+import time
+from contextlib import suppress
+
+from modelshelf_sidecar.contract.errors import ModelShelfError
+from modelshelf_sidecar.contract.wire import PredictorStats, Report, Served
+
+from . import _calls
+from ._loading import Loading
+from ._memory import Key, Memory, Resident
+from ._transport import Transport
+
+log = logging.getLogger("modelshelf")
+
+_TICK_SECONDS = 0.1  # how soon a load or unload is reported
+_REPORT_SECONDS = 1.0  # how soon hits are
+_RECONNECT_SECONDS = 0.5
+_SILENCE_SECONDS = 30.0  # The sidecar writes something every second.
+
+
+class Link:
+    def __init__(self, transport: Transport, memory: Memory, loading: Loading) -> None:
+        self._transport, self._memory, self._loading = transport, memory, loading
+        self._stream: socket.socket | None = None
+        self._stopping = threading.Event()
+        self._start()
+
+    def after_fork(self) -> None:
+        if self._stream:
+            self._stream.close()  # This copy would keep the parent listed after its end.
+        if not self._stopping.is_set():
+            self._stopping = threading.Event()
+            self._start()
+
+    def stop(self) -> None:
+        """Takes no lock but its event's, so that a finalizer may call it."""
+        self._stopping.set()
+
+    def close(self) -> None:
+        self.stop()
+        self._thread.join(2)  # for its last report, but not for a sidecar that hangs
+
+    def summary(self) -> PredictorStats:
+        memory = self._memory
+        return {
+            "id": self._id,
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "memory": {"budget": memory.budget.bytes, "used": memory.used},
+            "models": memory.count,
+            "hits": memory.hits,
+            "misses": self._loading.misses,
+            "evictions": memory.evictions,
+        }
+
+    def _start(self) -> None:
+        self._id, self._reported_hits = secrets.token_hex(6), 0
+        self._thread = threading.Thread(target=self._run, name="modelshelf-link", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        while not self._stopping.is_set():
+            try:
+                with self._transport.open_stream(f"/v1/events?predictor={self._id}") as stream:
+                    self._stream = stream
+                    self._listen(stream)
+            except (ModelShelfError, OSError, ValueError) as error:
+                log.debug("no link to the sidecar: %s", error)
+            if not self._stopping.wait(_RECONNECT_SECONDS):
+                self._keep_to_budget()
+        self._memory.close()  # in case the predictor was dropped without being closed
+
+    def _listen(self, stream: socket.socket) -> None:
+        stream.settimeout(_TICK_SECONDS)
+        unread, heard_at, due = b"", time.monotonic(), 0.0
+        settled: Report | None = None  # the last report, if its answer asked for nothing
+        while not self._stopping.is_set() and time.monotonic() - heard_at < _SILENCE_SECONDS:
+            with suppress(TimeoutError):
+                if not (received := stream.recv(1 << 16)):
+                    return
+                *events, unread = (unread + received).split(b"\n\n")
+                heard_at = time.monotonic()
+                if any([self._heed(event) for event in events]):  # noqa: C419 (all must be heeded)
+                    due, settled = 0.0, None
+            early = _REPORT_SECONDS - _TICK_SECONDS if self._memory.changed else 0
+            if time.monotonic() >= due - early:
+                self._keep_to_budget()
+                settled = self._report(unless=settled)
+                due = time.monotonic() + _REPORT_SECONDS
+        if self._stopping.is_set():
+            self._report(unless=settled)
+
+    def _heed(self, event: bytes) -> bool:
+        """True if it calls for a report."""
+        kind, _, data = event.removeprefix(b"event: ").partition(b"\ndata: ")
+        if kind == b"release":
+            self._memory.give_way(json.loads(data)["path"])
+        return kind in (b"revision", b"report")
+
+    def _keep_to_budget(self) -> None:
+        self._memory.budget.update()
+        self._memory.trim()
+
+    def _report(self, unless: Report | None) -> Report | None:
+        self._memory.changed = False
+        summary = self.summary()
+        new_hits = summary["hits"] - self._reported_hits
+        report: Report = {"predictor": summary, "new_hits": new_hits, "models": self._served()}
+        if report == unless:
+            return unless
+        outdated = self._transport.run(_calls.report(report))
+        self._reported_hits = summary["hits"]
+        for entry in outdated if not self._stopping.is_set() else ():
+            self._loading.renew_soon((entry["name"], entry["asked"]), entry["revision"])
+        return None if outdated else report
+
+    def _served(self) -> list[Served]:
+        loading, behind = self._loading.in_progress(), dict(self._loading.behind)
+        residents: dict[Key, Resident | None] = dict.fromkeys([*loading, *behind])
+        residents |= self._memory.serving()
+        return [
+            {
+                "name": key[0],
+                "asked": key[1],
+                "version": resident.lease.version if resident else None,
+                "revision": resident.lease.revision if resident else None,
+                "hits": resident.hits if resident else 0,
+                "busy": bool(resident and resident.users),
+                "loading": key in loading,
+                "error": behind[key].failure.message[:1000] if key in behind else None,
+            }
+            for key, resident in residents.items()
+        ]

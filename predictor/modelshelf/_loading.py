@@ -1,0 +1,214 @@
+"""Brings the right revision for a name into memory: once however many ask, and with a way back."""
+
+import logging
+import threading
+import weakref
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import NamedTuple
+
+from modelshelf_sidecar.contract.backoff import Failure
+from modelshelf_sidecar.contract.errors import (
+    InvalidModel,
+    ModelNotFound,
+    ModelShelfError,
+    ModelTooLarge,
+)
+
+from . import _calls
+from ._admission import Admission
+from ._lease import Lease
+from ._memory import Key, Memory, Resident
+from ._outcome import Outcome
+from ._recent import Recent
+from ._transport import Transport
+from ._workers import Workers
+
+log = logging.getLogger("modelshelf")
+
+MISSES_AT_ONCE = 64  # Most of them wait for the sidecar; Admission caps those that load.
+FALLBACK_VERSIONS = 3
+
+
+class Setback(NamedTuple):
+    """Why a key does not have the revision that it should."""
+
+    revision: str | None  # None if the sidecar gave none
+    failure: Failure
+
+
+class Loading:
+    def __init__(self, transport: Transport, memory: Memory, admission: Admission) -> None:
+        self._transport, self._memory, self._admission = transport, memory, admission
+        self.behind: Recent[Key, Setback] = Recent(1000)
+        self._failures: Recent[tuple[str, str], Failure] = Recent(10_000)  # by name and revision
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self.misses = 0
+        self._lock = threading.Lock()
+        self._waiters: dict[Key, dict[Outcome[Resident], int]] = {}
+        self._renewing: set[Key] = set()
+        self._turns: weakref.WeakValueDictionary[Hashable, threading.Lock] = (
+            weakref.WeakValueDictionary()
+        )
+        self._workers = Workers("load", MISSES_AT_ONCE)
+        self._admission.after_fork()
+
+    def request(self, key: Key, user: int) -> Outcome[Resident]:
+        """The model, acquired for `user`. Cancelling this leaves the load to go on."""
+        self._memory.check_open()
+        outcome: Outcome[Resident] = Outcome()
+        with self._lock:
+            self.misses += 1
+            if key not in self._waiters:
+                self._workers.submit(partial(self._answer_waiters, key))
+            self._waiters.setdefault(key, {})[outcome] = user
+        outcome.when_done(partial(self._stop_waiting, key, outcome))
+        return outcome
+
+    def in_progress(self) -> set[Key]:
+        with self._lock:
+            return {*self._waiters, *self._renewing}
+
+    def renew_all(self, name: str) -> None:
+        """Loads what the sidecar has for a loaded model now. The old one answers until then."""
+        for key in self.in_progress().union(key for key, _ in self._memory.serving()):
+            if key[0] == name:
+                self._renew(key)
+
+    def renew_soon(self, key: Key, revision: str | None) -> None:
+        setback = self.behind.get(key)
+        if setback and setback.failure.is_fresh and revision in (None, setback.revision):
+            return
+        with self._lock:
+            if key not in self._renewing:
+                self._renewing.add(key)
+                self._workers.submit(partial(self._renew_quietly, key))
+
+    @contextmanager
+    def paused(self, name: str) -> Iterator[None]:
+        """Keeps renewals of a loaded model, and the leases that they take, out of the block."""
+        keys = {key for key, _ in self._memory.serving() if key[0] == name}
+        with ExitStack() as turns:
+            for key in sorted(keys, key=str):
+                turns.enter_context(self._turn(key))
+            yield
+
+    def forgive(self, name: str) -> None:
+        """Lets the next load of this model be tried at once."""
+        for identity in [identity for identity in list(self._failures) if identity[0] == name]:
+            self._failures.pop(identity, None)
+
+    def _answer_waiters(self, key: Key) -> None:
+        me = threading.get_ident()
+        brought: Resident | BaseException
+        try:
+            with self._turn(key):
+                brought = self._memory.acquire(key, me, hit=False) or self._bring_or_fall_back(key)
+        except BaseException as error:
+            brought = error
+        with self._lock:
+            waiters = self._waiters.pop(key)
+        waiting = [outcome for outcome in waiters if outcome.begin()]
+        if isinstance(brought, BaseException):
+            for outcome in waiting:
+                outcome.fail(brought)
+            return
+        # Each gets its hold before ours ends, so that no other load takes the model from them.
+        for outcome in waiting:
+            self._memory.share(brought, waiters[outcome])
+        self._memory.release(brought, me)
+        for outcome in waiting:
+            outcome.succeed(brought)
+
+    def _stop_waiting(self, key: Key, outcome: Outcome[Resident]) -> None:
+        with self._lock:
+            self._waiters.get(key, {}).pop(outcome, None)
+
+    def _renew(self, key: Key) -> None:
+        with self._turn(key), suppress(ModelNotFound):
+            if self._memory.revision_for(key) and (resident := self._bring(key)):
+                self._memory.release(resident, threading.get_ident())
+
+    def _renew_quietly(self, key: Key) -> None:
+        try:
+            self._renew(key)
+        except ModelShelfError as error:
+            log.warning("%r stays at the version that is loaded: %s", key[0], error)
+        finally:
+            with self._lock:
+                self._renewing.discard(key)
+
+    def _bring_or_fall_back(self, key: Key) -> Resident:
+        name, version = key
+        try:
+            resident = self._bring(key)
+            assert resident  # Nothing else loads a key during its turn.
+            return resident
+        except (InvalidModel, ModelTooLarge) as error:
+            for lower in self._versions_below_latest(name) if version is None else ():
+                with suppress(ModelShelfError):
+                    resident = self._load(key, self._lease(name, lower))
+                    log.warning("%r is served by version %d: %s", name, lower, error)
+                    return resident
+            raise
+
+    def _versions_below_latest(self, name: str) -> list[int]:
+        with suppress(ModelShelfError):
+            status = self._transport.run(_calls.model(name, at_source=True))
+            if (latest := status["latest"]) is not None:
+                return [v for v in status["versions"] if v < latest][::-1][:FALLBACK_VERSIONS]
+        return []
+
+    def _bring(self, key: Key) -> Resident | None:
+        """None if the revision that the sidecar gives answers for the key already."""
+        revision, resident = None, None
+        try:
+            lease = self._lease(*key)
+            if (revision := lease.revision) != self._memory.revision_for(key):
+                resident = self._load(key, lease)
+        except ModelNotFound:
+            self.behind.pop(key, None)
+            self._memory.forget(key)
+            raise
+        except ModelShelfError as error:
+            earlier = self.behind.get(key)
+            same = earlier.failure if earlier and earlier.revision == revision else None
+            if not (same and same.is_fresh):
+                self.behind[key] = Setback(revision, Failure.of(error, same))
+            self._memory.changed = True
+            raise
+        self.behind.pop(key, None)
+        return resident
+
+    def _lease(self, name: str, version: int | None) -> Lease:
+        return self._transport.run(_calls.load(name, version, None))
+
+    def _load(self, key: Key, lease: Lease) -> Resident:
+        """Takes the lease over."""
+        identity, me = (lease.name, lease.revision), threading.get_ident()
+        # "latest" and its number are one model, and must not be loaded side by side.
+        with self._turn(identity), ExitStack() as unless_loaded:
+            unless_loaded.callback(lease.close)
+            if resident := self._memory.reuse(key, lease, me):
+                return resident
+            if (earlier := self._failures.get(identity)) and earlier.is_fresh:
+                raise earlier.error()
+            old = self._memory.acquire(key, me, hit=False)
+            try:
+                resident = self._admission.load(key, lease, me, beside=old)
+            except (InvalidModel, ModelTooLarge) as error:
+                self._failures[identity] = Failure.of(error, earlier)
+                raise
+            finally:
+                if old:
+                    self._memory.release(old, me)
+            self._failures.pop(identity, None)
+            unless_loaded.pop_all()
+            return resident
+
+    def _turn(self, subject: Hashable) -> threading.Lock:
+        with self._lock:
+            return self._turns.setdefault(subject, threading.Lock())

@@ -1,0 +1,98 @@
+"""Models over tensors, and how their items are stacked into a batch and split again."""
+
+import math
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy
+
+from modelshelf_sidecar.contract.errors import InvalidModel
+
+from ._base import Model
+
+Tensors = dict[Any, Any]  # a call's inputs, by name or by position
+
+
+class TensorModel(Model):
+    """An item is one example, without the batch's dimension.
+
+    Where the model says what rank it takes, an item that has that rank counts as rows of a batch.
+    """
+
+    @abstractmethod
+    def _tensors(self, input: Any) -> Tensors: ...
+
+    @abstractmethod
+    def _run(self, tensors: Tensors) -> Any: ...
+
+    @abstractmethod
+    def _rank(self, key: str | int) -> int | None: ...
+
+    def __call__(self, input: Any) -> Any:
+        return self._run(self._tensors(input))
+
+    def _batch(self, items: list[Any]) -> list[Any]:
+        groups: defaultdict[object, dict[int, Tensors]] = defaultdict(dict)
+        for index, tensors in enumerate(map(self._tensors, items)):
+            groups[tuple((key, type(t), t.shape, t.dtype) for key, t in tensors.items())][index] = (
+                tensors
+            )
+        answers: dict[int, Any] = {}
+        for group in groups.values():
+            answers.update(zip(group, self._run_alike(list(group.values())), strict=True))
+        return [answers[index] for index in range(len(items))]
+
+    def _run_alike(self, items: list[Tensors]) -> list[Any]:
+        first, count = items[0], len(items)
+        are_rows = all(tensor.ndim == self._rank(key) for key, tensor in first.items())
+        if are_rows and count == 1:
+            return [self._run(first)]
+        batch = {key: self._stack([item[key] for item in items]) for key in first}
+        if not are_rows:
+            return self._split(self._run(batch), (count,))
+        rows = len(next(iter(first.values())))
+        flat = {key: tensor.reshape(-1, *tensor.shape[2:]) for key, tensor in batch.items()}
+        return self._split(self._run(flat), (count, rows))
+
+    def _split(self, output: Any, shape: tuple[int, ...]) -> list[Any]:
+        """Each caller's part of an output. `shape` is the callers, and the rows of each if any."""
+        count, total = shape[0], math.prod(shape)
+        if output is None:
+            return [None] * count
+        if isinstance(output, list) and len(output) == total and all(map(_is_row, output)):
+            output = numpy.array(output)  # such as ONNX's dict of probabilities for each row
+            return list(output.reshape(shape).tolist())
+        if isinstance(output, Mapping):
+            parts = zip(*(self._split(value, shape) for value in output.values()), strict=True)
+            return [dict(zip(output, part, strict=True)) for part in parts]
+        if isinstance(output, tuple | list):
+            make = list if isinstance(output, list) else getattr(output, "_make", tuple)
+            return list(map(make, zip(*(self._split(v, shape) for v in output), strict=True)))
+        if tuple(getattr(output, "shape", ())[:1]) == (total,):
+            return self._unstack(output.reshape(*shape, *output.shape[1:]))
+        raise InvalidModel(
+            f"the model's output has no first dimension of {total}, so it cannot be split between "
+            "a batch's callers: turn batching off, or split it in a loader="
+        )
+
+    def _stack(self, tensors: list[Any]) -> Any:
+        return numpy.stack(tensors)
+
+    def _unstack(self, tensor: Any) -> list[Any]:
+        """As copies, since a view would hand each caller the others' answers too."""
+        return [row.copy() for row in tensor] if tensor.ndim > 1 else list(tensor)
+
+
+def by_name_or_position(input: Any) -> Tensors:
+    """A mapping has inputs by name, and a tuple of arrays by position. All else is one input."""
+    if isinstance(input, Mapping):
+        return dict(input)
+    if isinstance(input, tuple) and not any(isinstance(part, int | float) for part in input):
+        return dict(enumerate(input))
+    return {0: input}
+
+
+def _is_row(value: Any) -> bool:
+    return isinstance(value, dict) and all(isinstance(v, int | float) for v in value.values())

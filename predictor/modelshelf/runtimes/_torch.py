@@ -1,0 +1,109 @@
+"""torch: exported programs, TorchScript, and weights mapped into the user's own module."""
+
+import copy
+import pickle
+import zipfile
+from collections.abc import Mapping
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from modelshelf_sidecar.contract.errors import InvalidModel
+
+from ._files import ModelFiles
+from ._locks import OneAtATime
+from ._options import Options
+from ._torch_model import TorchModel
+
+_NEEDS_MODULE = (
+    "holds weights without their network: "
+    "give loader=lambda path: modelshelf.runtimes.load(path, module=YourNetwork)"
+)
+# Where training code commonly puts the weights in a checkpoint.
+_WEIGHT_KEYS = ("state_dict", "model_state_dict", "model")
+_deserializing = OneAtATime()  # torch.export keeps its deserializer in a global.
+
+
+def load(files: ModelFiles, options: Options) -> TorchModel:
+    if files.format == "safetensors":
+        shards = all("-of-" in file.name for file in files.weights)
+        loaded = map(safetensors.torch.load_file, files.weights if shards else [files.one()])
+        weights = {name: tensor for shard in loaded for name, tensor in shard.items()}
+        return TorchModel(_filled(files, weights, options), options)
+    file = files.one()
+    members = _members(file)
+    if "archive_format" in members or "serialized_exported_program.json" in members:
+        options.require_trust(f"the exported program {file.name}")
+        return _exported(file, options)
+    if "constants.pkl" in members:
+        options.require_trust(f"the TorchScript in {file.name}")
+        return TorchModel(torch.jit.load(file, map_location=options.device).eval(), options)
+    saved = _unpickled(file, bool(members), options)
+    if isinstance(saved, torch.nn.Module):
+        return TorchModel(saved.to(options.device).eval(), options)
+    nested = (saved[key] for key in _WEIGHT_KEYS if isinstance(saved.get(key), Mapping))
+    return TorchModel(_filled(files, next(nested, saved), options), options)
+
+
+def _members(file: Path) -> set[str]:
+    if not zipfile.is_zipfile(file):
+        return set()
+    with zipfile.ZipFile(file) as archive:
+        return {name.split("/", 1)[-1] for name in archive.namelist()}
+
+
+def _exported(file: Path, options: Options) -> TorchModel:
+    # From a path, torch insists on the suffix .pt2.
+    with _deserializing, open(file, "rb") as opened:
+        from torch.export.passes import move_to_device_pass
+
+        program = move_to_device_pass(torch.export.load(opened), options.device)
+        module = program.module()
+    wanted = program.graph_signature.user_inputs
+    examples = {n.name: n.meta["val"] for n in program.graph.nodes if n.name in wanted}
+    specs = {name: (t.ndim, t.dtype) for name, t in examples.items() if torch.is_tensor(t)}
+    by_position = {index: specs[name] for index, name in enumerate(examples) if name in specs}
+    # No eval(): an exported module has the mode that it was exported in, and refuses another.
+    return TorchModel(module, options, {**specs, **by_position})
+
+
+def _unpickled(file: Path, mappable: bool, options: Options) -> Any:
+    try:
+        return torch.load(file, map_location="cpu", mmap=mappable, weights_only=True)
+    except pickle.UnpicklingError:
+        options.require_trust(f"{file.name} is damaged, or is a pickle of more than weights, which")
+        return torch.load(file, map_location="cpu", mmap=mappable, weights_only=False)
+
+
+def _filled(files: ModelFiles, weights: Mapping[str, Any], options: Options) -> Any:
+    """The user's module with these very tensors in it, so that they stay mapped."""
+    if options.module is None:
+        raise InvalidModel(f"{files} {_NEEDS_MODULE}")
+    if isinstance(options.module, torch.nn.Module):
+        module = _assigned(copy.deepcopy(options.module), weights)  # Other models may use it too.
+    else:
+        with torch.device("meta"):  # so that it allocates no weights only to have them replaced
+            module = _assigned(options.module(), weights)
+        if _has_meta_tensors(module):  # It computes some that are not saved.
+            module = _assigned(options.module(), weights)
+    return module.to(options.device).eval()
+
+
+def _assigned(module: Any, weights: Mapping[str, Any]) -> Any:
+    for wrapper in ("module.", "_orig_mod."):  # what DataParallel and torch.compile add
+        if weights.keys().isdisjoint(module.state_dict()):
+            weights = {name.removeprefix(wrapper): tensor for name, tensor in weights.items()}
+    try:
+        module.load_state_dict(weights, assign=True)
+    except RuntimeError as error:
+        raise InvalidModel(f"the weights do not fit the module that was given: {error}") from None
+    return module
+
+
+def _has_meta_tensors(module: Any) -> bool:
+    attributes = (value for part in module.modules() for value in vars(part).values())
+    tensors = chain(module.buffers(), filter(torch.is_tensor, attributes))
+    return any(tensor.is_meta for tensor in tensors)

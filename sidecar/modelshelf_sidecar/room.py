@@ -1,0 +1,160 @@
+"""Reserves space under the budget, for one newcomer after another."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+
+from .cache import Cache
+from .contract.errors import CacheFull, ModelTooLarge
+from .contract.sizes import format_size
+from .contract.wire import DiskStats
+from .events import Event, Events
+from .inventory import Inventory
+from .ledger import Costs
+from .snapshot import Snapshot
+
+# A holder's flock ends without a word to us, so a newcomer that waits has to look again.
+_LOOK_AGAIN_SECONDS = 0.02
+# How long predictors get to let a model go, before others are asked in its place.
+_GIVE_WAY_SECONDS = 1.0
+_REPORT_SECONDS = 0.5
+# No caller lacks a model while a refresh waits, and all the misses behind it do.
+_REFRESH_SECONDS = 2.0
+
+
+@dataclass(eq=False)
+class Newcomer:
+    what: str
+    owner: str
+    costs: Costs
+    replacing: Snapshot | None = None  # which is to stay while the newcomer is written
+    since: float = field(default_factory=time.monotonic)
+    waited_for: set[Snapshot] = field(default_factory=set)
+    old_reports: dict[str, dict[str, bool]] | None = None
+    reports_due: float = 0.0
+    asked: dict[Snapshot, float] = field(default_factory=dict)
+
+
+class Room:
+    def __init__(self, cache: Cache, inventory: Inventory, events: Events, patience: float) -> None:
+        self._cache, self._ledger, self._inventory = cache, cache.ledger, inventory
+        self._events, self._patience = events, patience
+        self._reserved = 0
+        self._queue = asyncio.Lock()  # first come, first served
+
+    def disk_stats(self) -> DiskStats:
+        used = self._ledger.total - self._reserved
+        return {"budget": self._ledger.budget, "used": used, "reserved": self._reserved}
+
+    def check_fits(self, newcomer: Newcomer) -> None:
+        """Refuses at once what no wait and no eviction would make room for."""
+        ledger, old = self._ledger, newcomer.replacing
+        needed = ledger.overhead + sum(newcomer.costs.values())
+        if needed > ledger.budget:
+            raise ModelTooLarge(
+                f"{newcomer.what} needs {needed:,} bytes of disk with the cache's records, and "
+                f"the whole budget is {ledger.budget:,} ({format_size(ledger.budget)}): "
+                "raise --disk-budget"
+            )
+        both = {**ledger.costs_of(old.id), **newcomer.costs} if old else newcomer.costs
+        if ledger.overhead + sum(both.values()) > ledger.budget:
+            raise _full(newcomer)
+
+    @asynccontextmanager
+    async def reservation(self, newcomer: Newcomer) -> AsyncIterator[None]:
+        """Space to write in. The owner keeps it if the block ends well, else it is refunded."""
+        owner, costs, added = newcomer.owner, newcomer.costs, 0
+        with ExitStack() as stack:
+            try:
+                if costs.keys() == {owner} and self._ledger.shortfall(costs) <= 0:
+                    added = self._ledger.claim(owner, costs)  # A lease waits for no download.
+                else:
+                    async with self._queue:
+                        # Not before its turn, or two refreshes could hold each other's room.
+                        stack.enter_context(self._inventory.holding(newcomer.replacing))
+                        added = await self._make_room(newcomer)
+                self._reserved += added
+                yield
+            except BaseException:
+                await self._cache.refund(owner)
+                raise
+            finally:
+                self._reserved -= added
+
+    async def _make_room(self, newcomer: Newcomer) -> int:
+        cache, ledger = self._cache, self._ledger
+        while True:
+            async with cache.deleting:
+                began = time.monotonic()
+                ledger.claim_present(newcomer.owner, newcomer.costs)
+                if (short := ledger.shortfall(newcomer.costs)) <= 0:
+                    return ledger.claim(newcomer.owner, newcomer.costs)
+                if victims := cache.victims(short, self._inventory.is_idle):
+                    if (pause := _time_to_lock(newcomer, victims)) <= 0:
+                        await cache.remove(victims, f"to make room for {newcomer.what}")
+                else:
+                    self._check_patience(newcomer)
+                    self._ask_predictors(newcomer, short)
+                    # Looking takes a system call for each snapshot, and hits must have the loop.
+                    pause = max(_LOOK_AGAIN_SECONDS, 20 * (time.monotonic() - began))
+            await asyncio.sleep(pause)
+
+    def _check_patience(self, newcomer: Newcomer) -> None:
+        waited = time.monotonic() - newcomer.since
+        stuck_refresh = newcomer.replacing and not self._reserved and waited >= _REFRESH_SECONDS
+        if stuck_refresh or waited >= self._patience:
+            raise _full(newcomer)
+
+    def _ask_predictors(self, newcomer: Newcomer, short: int) -> None:
+        """A model that is loaded keeps its lease, even when no call has used it for days."""
+        inventory, now = self._inventory, time.monotonic()
+        if not inventory.loaded or self._awaits_reports(newcomer):
+            return
+
+        def may_go(snapshot: Snapshot) -> bool:
+            in_time = now - newcomer.asked.get(snapshot, now) < _GIVE_WAY_SECONDS
+            return (in_time and inventory.is_idle_in_memory(snapshot)) or inventory.is_idle(
+                snapshot
+            )
+
+        victims = self._cache.victims(short, may_go)
+        if victims is None:
+            newcomer.asked.clear()
+        for snapshot in victims or ():
+            if snapshot not in newcomer.asked and inventory.is_idle_in_memory(snapshot):
+                newcomer.asked[snapshot] = now
+                self._events.publish(Event("release", {"path": snapshot.path}))
+
+    def _awaits_reports(self, newcomer: Newcomer) -> bool:
+        """The last reports may be a second old, and victims are to go by their present use."""
+        reports = self._inventory.loaded
+        if newcomer.old_reports is None:
+            newcomer.old_reports, newcomer.reports_due = (
+                dict(reports),
+                time.monotonic() + _REPORT_SECONDS,
+            )
+            self._events.publish(Event("report", {}))
+        unchanged = (reports.get(sender) is old for sender, old in newcomer.old_reports.items())
+        return time.monotonic() < newcomer.reports_due and any(unchanged)
+
+
+def _time_to_lock(newcomer: Newcomer, victims: list[Snapshot]) -> float:
+    """How long callers may still be on their way to lock one of these."""
+    # Once for each, or a model that is asked for without end would never go.
+    fresh = [victim.fresh_until for victim in victims if victim not in newcomer.waited_for]
+    newcomer.waited_for.update(victims)
+    return max(fresh, default=0) - time.monotonic()
+
+
+def _full(newcomer: Newcomer) -> CacheFull:
+    if newcomer.replacing:
+        return CacheFull(
+            f"there is no room for {newcomer.what} beside the revision that it is to replace, "
+            "which goes on serving: raise --disk-budget, or evict the model and load it again"
+        )
+    return CacheFull(
+        f"there is no room for {newcomer.what}, as what fills the cache is in use or pinned: "
+        "try again, release or unpin a model, or raise --disk-budget"
+    )
