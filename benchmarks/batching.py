@@ -1,4 +1,4 @@
-"""Calls a second with batching and without, for 32 callers of a small torch network."""
+"""Calls a second with batching and without, for 32 callers of small torch networks."""
 
 import statistics
 import tempfile
@@ -11,12 +11,12 @@ import numpy
 import torch
 
 from modelshelf import Predictor, runtimes
-from support.models import network, place
+from support.models import place
 
 CALLERS = 32
 CALLS_EACH = 200
 ROUNDS = 5
-WIDTH = 1024  # 4 million weights
+NETWORKS = [(256, 5), (1024, 2)]  # the width and number of hidden layers
 MIN_RATIO = 3
 
 
@@ -32,26 +32,45 @@ def calls_a_second(predictor):
     return CALLERS * CALLS_EACH / (time.perf_counter() - began)
 
 
-def main():
+def perceptron(width, layers):
+    hidden = (
+        part for _ in range(layers - 1) for part in (torch.nn.Linear(width, width), torch.nn.ReLU())
+    )
+    return torch.nn.Sequential(
+        torch.nn.Linear(4, width), torch.nn.ReLU(), *hidden, torch.nn.Linear(width, 2)
+    )
+
+
+def measure(network):
     with tempfile.TemporaryDirectory() as scratch:
-        torch.save(network(width=WIDTH).state_dict(), place(Path(scratch, "models/m.pt")))
+        torch.save(network().state_dict(), place(Path(scratch, "models/m.pt")))
         make = partial(
             Predictor,
             models=Path(scratch, "models"),
             cache_dir=Path(scratch, "cache"),
-            loader=partial(runtimes.load, module=partial(network, width=WIDTH)),
+            loader=partial(runtimes.load, module=network),
             preload=["m"],
         )
         with make() as alone, make(max_batch_size=CALLERS) as batched:
-            rounds = [(calls_a_second(alone), calls_a_second(batched)) for _ in range(ROUNDS)]
+            return [(calls_a_second(alone), calls_a_second(batched)) for _ in range(ROUNDS)]
 
-    without, with_ = zip(*rounds, strict=True)
-    ratio = statistics.median(with_) / statistics.median(without)
-    for label, rates in ("without batching", without), ("with batching", with_):
-        middle = statistics.median(rates)
-        print(f"{label:17} {middle:,.0f} calls a second ({min(rates):,.0f} to {max(rates):,.0f})")
-    print(f"ratio             {ratio:.1f} (target: at least {MIN_RATIO})")
-    return int(ratio < MIN_RATIO)
+
+def spread(rates):
+    return f"{statistics.median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})"
+
+
+def main():
+    met = True
+    for width, layers in NETWORKS:
+        alone, batched = zip(*measure(partial(perceptron, width, layers)), strict=True)
+        ratio = statistics.median(batched) / statistics.median(alone)
+        print(
+            f"{layers} layers of {width}: {spread(alone)} calls a second alone, {spread(batched)} "
+            f"batched; ratio {ratio:.1f} (target: at least {MIN_RATIO})",
+            flush=True,
+        )
+        met &= ratio >= MIN_RATIO
+    return int(not met)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,5 @@
-"""A cold load beside boto3 fetching file by file, and the sidecar's memory during a large fetch.
+"""A cold load beside boto3 fetching file by file, and the sidecar's memory during a large one."""
 
-Run it with scripts/bench. It exits with 1 if a target is missed.
-"""
-
-import argparse
 import os
 import shutil
 import statistics
@@ -25,6 +21,7 @@ MODELS = {
     "encoder": [256 * MiB, 700 * KiB, 230 * KiB, KiB, KiB],  # the sizes of its files
     "large": [2048 * MiB],
 }
+ROUNDS = 7
 MAX_RATIO = 1.0
 MAX_MEMORY = 150 * MiB
 
@@ -84,15 +81,11 @@ def spread(times):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minio", required=True)
-    parser.add_argument("--rounds", type=int, default=7)
-    arguments = parser.parse_args()
     isolate_environment()
 
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        server = S3Server(scratch / "s3", arguments.minio).start()
+        server = S3Server(scratch / "s3", os.environ["MINIO"]).start()
         stack.callback(server.stop)
         upload(server, bucket := server.bucket(), scratch)
         flags = "--models", bucket.uri, "--disk-budget", "3GiB"
@@ -100,8 +93,7 @@ def main():
         stack.callback(sidecar.stop)
 
         rounds = [
-            (time_modelshelf(sidecar), time_boto3(server, bucket, scratch))
-            for _ in range(arguments.rounds)
+            (time_modelshelf(sidecar), time_boto3(server, bucket, scratch)) for _ in range(ROUNDS)
         ]
         memory = peak_memory(sidecar)
 

@@ -1,4 +1,4 @@
-"""Six torch models in a bucket, served from a disk that holds three. Run it with scripts/demo."""
+"""Six torch models in a bucket, served from room for three. Run it with scripts/demo."""
 
 import io
 import os
@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import boto3
 import torch
 
-from modelshelf import Client
+from modelshelf import Predictor, runtimes
 
 CUSTOMERS = ["acme", "bolt", "coda", "dune", "echo", "fern"]
 REQUESTS = "acme bolt acme coda acme dune bolt acme echo acme fern echo acme".split()  # noqa: SIM905
@@ -33,39 +33,35 @@ def fill_bucket():
         s3.put_object(Bucket="demo", Key=f"models/{customer}/1/model.pt", Body=weights.getvalue())
 
 
-def predict(client, customer, features):
-    # Inside the block the files cannot be evicted. After it, they may be.
-    with client.load(customer) as lease:
-        model = network()
-        model.load_state_dict(torch.load(lease.path / "model.pt", weights_only=True))
-        return model(features).item(), lease.hit
-
-
-def show_traffic(client):
-    print(f"{'model':6} {'score':6} {'cache':6} {'evicted':8} on disk")
-    on_disk = set()
+def show_traffic(predictor):
+    print(f"{'model':6} {'score':6} {'cache':6} {'evicted':8} loaded")
+    before = predictor.stats()
     for customer in REQUESTS:
-        score, hit = predict(client, customer, torch.ones(16))
-        before = on_disk
-        on_disk = {model["name"] for model in client.models() if model["state"] == "cached"}
-        evicted, held = " ".join(before - on_disk) or "-", " ".join(sorted(on_disk))
-        print(f"{customer:6} {score:<6.3f} {'hit' if hit else 'miss':6} {evicted:8} {held}")
-    stats = client.stats()
-    print(f"\n{stats['hits']} hits, {stats['misses']} misses, {stats['evictions']} evictions")
-    print(f"{stats['disk']['used'] / 2**20:.1f} MiB used of {BUDGET}")
+        score = predictor.predict(customer, [1.0] * 16).item()
+        after = predictor.stats()
+        outcome = "miss" if after["misses"] > before["misses"] else "hit"
+        evicted, loaded = " ".join(names(before) - names(after)), " ".join(sorted(names(after)))
+        print(f"{customer:6} {score:<6.3f} {outcome:6} {evicted or '-':8} {loaded}")
+        before = after
+    hits = after["predictor"]["hits"]
+    print(f"\n{hits} hits, {after['misses']} misses, {after['evictions']} evictions")
+    print(f"{after['disk']['used'] / 2**20:.1f} MiB of disk used, of {BUDGET}")
+
+
+def names(stats):
+    return {model["name"] for model in stats["loaded"]}
 
 
 @contextmanager
-def server(module, *arguments):
-    """Runs a Python module as a server on loopback. `{port}` in its arguments is filled in."""
+def s3_server():
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
-    command = [sys.executable, "-m", module, *(a.replace("{port}", str(port)) for a in arguments)]
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     try:
         while not listens(port):
             if process.poll() is not None:
-                sys.exit(f"the server ended at once; to see why, run: {' '.join(command)}")
+                sys.exit(f"the S3 server ended at once; to see why, run: {' '.join(command)}")
             time.sleep(0.05)
         yield f"http://127.0.0.1:{port}"
     finally:
@@ -87,16 +83,18 @@ def use_only(endpoint):
 
 
 def main():
-    with server("moto.server", "-H", "127.0.0.1", "-p", "{port}") as s3:
-        use_only(s3)
+    with s3_server() as endpoint, tempfile.TemporaryDirectory() as cache:
+        use_only(endpoint)
         fill_bucket()
-        print(f"{len(CUSTOMERS)} torch models are in s3://demo/models; the budget is {BUDGET}.\n")
-        flags = "--models", "s3://demo/models", "--disk-budget", BUDGET, "--listen=127.0.0.1:{port}"
-        with (
-            tempfile.TemporaryDirectory() as cache,
-            server("modelshelf", "serve", *flags, "--cache-dir", cache) as sidecar,
-        ):
-            show_traffic(Client(sidecar))
+        print(f"{len(CUSTOMERS)} torch models are in s3://demo/models; each budget is {BUDGET}.\n")
+        with Predictor(
+            models="s3://demo/models",
+            cache_dir=cache,
+            disk_budget=BUDGET,
+            memory_budget=BUDGET,
+            loader=lambda path: runtimes.load(path, module=network),
+        ) as predictor:
+            show_traffic(predictor)
 
 
 if __name__ == "__main__":
