@@ -76,6 +76,8 @@ class Link:
                     self._listen(stream)
             except (ModelShelfError, OSError, ValueError) as error:
                 log.debug("no link to the sidecar: %s", error)
+            except Exception:  # Without this thread, the disk would fill for good.
+                log.exception("the link to the sidecar failed, and starts again")
             if not self._stopping.wait(_RECONNECT_SECONDS):
                 self._keep_to_budget()
         self._memory.close()  # in case the predictor was dropped without being closed

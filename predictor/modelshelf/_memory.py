@@ -140,8 +140,7 @@ class Memory:
                 self._reserved, reserved = self._reserved - reserved, 0
                 self._loaded += resident.size
                 self._residents[key[0], resident.lease.revision] = resident
-                # After `close` it answers for nothing, and so goes when its loader lets go.
-                leaving = [] if self._closed else self._assign(key, resident)
+                leaving = self._assign(key, resident)
             self._unload(leaving)
             self.trim()  # It may have turned out larger than was expected.
 
@@ -273,7 +272,7 @@ class Memory:
         self.changed = True
         if earlier := self._serving.pop(key, None):
             earlier.keys.remove(key)
-        if resident:
+        if resident and not self._closed:  # After `close`, it goes when its loader lets go.
             self._serving[key] = resident
             resident.keys.add(key)
         if not earlier or earlier.keys or earlier.users:

@@ -84,12 +84,12 @@ class Predictor:
             self._transport = _arguments.transport(sidecar, token, models, disk_budget, cache_dir)
             undo.callback(self._transport.close)
             self._memory = Memory(Budget(size, gauge.capacity()), gauge, unloader)
-            undo.callback(self._memory.close)
             admission = Admission(self._memory, gauge, _loading_with(options, loader), size_of)
             self._loading = Loading(self._transport, self._memory, admission)
             self._link = Link(self._transport.passive(), self._memory, self._loading)
             undo.callback(self._link.close)
-            weakref.finalize(self, self._link.stop)
+            undo.callback(self._memory.close)
+            weakref.finalize(self, self._link.stop).atexit = False
             self._preload(first)
             self._close = undo.pop_all().close
         _open.add(self)
