@@ -116,3 +116,21 @@ def test_a_timeout_ends_the_wait_and_not_the_load_or_a_running_call(sidecar, buc
 
     with Predictor(sidecar=sidecar.url, loader=stages.load) as predictor:
         assert asyncio.run(main(predictor)) == 2
+
+
+def test_a_slow_model_takes_no_others_threads(sidecar, bucket):
+    bucket.put({"slow/slow": "w", "fast/w": "w"})
+    stages = Stages(stop_at="run")
+
+    async def main(predictor):
+        slow = asyncio.gather(*(predictor.apredict("slow", i) for i in range(300)))
+        await asyncio.to_thread(stages.reached.wait, 20)
+        fast = await predictor.apredict("fast", 1, timeout=20)
+        stages.go_on.set()
+        return fast, await slow
+
+    def load(path):
+        return stages.run if (path / "slow").exists() else str
+
+    with Predictor(sidecar=sidecar.url, loader=load) as predictor:
+        assert asyncio.run(main(predictor)) == ("1", [*range(300)])

@@ -76,6 +76,10 @@ def test_a_lone_call_goes_after_the_delay(batching):
     assert batching(lambda items: [items], size=8, delay=0.01).predict("a", 1) == [1]
 
 
+def test_a_timeout_below_the_delay_sends_the_batch_early(batching):
+    assert batching(lambda items: items, size=8, delay=30).predict("a", 1, timeout=2) == 1
+
+
 @pytest.mark.parametrize("answer", [[], [1, 2], "x", {"a": 1}, None])
 def test_an_answer_of_the_wrong_length_is_an_error(batching, answer):
     with pytest.raises(InvalidModel, match="a list of the same length"):

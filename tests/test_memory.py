@@ -103,7 +103,11 @@ def test_a_newcomer_does_not_wait_for_ever(make, monkeypatch):
 def test_a_model_over_the_budget_is_refused_and_unloaded(make, log):
     predictor = make(preload=["a"])
 
-    with pytest.raises(ModelTooLarge, match=r"'huge' version 1 takes 99 B.*budget is 30 B"):
+    with pytest.raises(ModelTooLarge, match=r"'huge' version 1 takes 99 B.*budget of 30 B"):
+        predictor.load("huge")
+
+    predictor.evict("huge")  # which ends the backoff
+    with pytest.raises(ModelTooLarge):
         predictor.load("huge")
 
     assert (log, loaded(predictor)) == (["+a", "+huge", "-huge"], ["a"])
@@ -141,6 +145,34 @@ def test_loads_are_capped_in_number(make, models, background):
 
     go_on.set()
     assert [load.result() for load in loads] == [None] * 9
+
+
+def test_loads_that_wait_for_room_stop_none_that_fits(make, models, background):
+    write(models, {f"big{i}/1/size": "20" for i in range(5)} | {"tiny/1/size": "1"})
+    predictor = make(memory_budget=31)
+    with predictor.use("double"):
+        waiting = [background(predictor.load, f"big{i}") for i in range(5)]
+        until(lambda: predictor.stats()["misses"] == 6)
+
+        assert predictor.predict("tiny", None, timeout=20) == 1
+        assert not any(load.done() for load in waiting)
+    assert [load.result() for load in waiting] == [None] * 5
+
+
+def test_loaders_may_load_other_models(make, models, background):
+    write(models, {f"tuned{i}/1/size": "1" for i in range(4)})
+    all_running = threading.Barrier(4)
+
+    def load(path):
+        if "tuned" in path.parent.name:
+            all_running.wait(20)
+            predictor.load("a", timeout=20)
+        return Model(path)
+
+    predictor = make(loader=load)
+
+    loads = [background(predictor.load, f"tuned{i}") for i in range(4)]
+    assert [load.result() for load in loads] == [None] * 4
 
 
 def test_a_failure_is_remembered_with_backoff(make, log):
@@ -286,3 +318,14 @@ def test_four_workers_share_half_of_the_container(local, program, tmp_path):
     for worker in workers[2:]:
         worker.kill()
     until(lambda: memory() == [(40, 20)] * 2)
+
+    workers[0].do("""
+        wait, go = os.pipe()
+        for loads in False, True:
+            if not os.fork():
+                os.close(go)
+                loads and predictor.load("double")
+                os.read(wait, 1)
+                os._exit(0)
+    """)
+    until(lambda: sorted(budget for budget, _ in memory()) == [26, 26, 26, 40])

@@ -211,6 +211,7 @@ def test_xgboost(tmp_path, file):
     assert_array_equal(
         runtimes.load(tmp_path, method="predict_proba")(rows), own.predict_proba(rows)
     )
+    assert_array_equal(runtimes.load(tmp_path, method="predict")(rows), own.predict(rows))
 
 
 @pytest.mark.parametrize(
@@ -291,6 +292,78 @@ def test_items_are_stacked_and_split_whatever_their_shapes(torch, models, predic
             assert call.result().shape == expected.shape
 
 
+def test_an_output_that_has_the_batchs_length_by_chance_is_not_split(
+    torch, models, predictor, background
+):
+    two_layers = partial(torch.nn.GRU, 4, 3, num_layers=2, batch_first=True)
+    torch.save(two_layers().state_dict(), place(models / "m.pt"))
+    loader = partial(runtimes.load, module=two_layers)
+    batching = predictor(loader=loader, max_batch_size=2, max_batch_delay=20)
+
+    for call in [background(batching.predict, "m", ROWS) for _ in range(2)]:
+        assert "cannot be split" in str(call.exception())
+
+
+def test_a_child_can_predict_after_its_parent_has(torch, models, tmp_path, program):
+    torch.jit.script(network(width=1024)).save(place(models / "m.pt"))
+
+    status = program().do(f"""
+        import signal
+        predictor = Predictor(models="{models}", cache_dir="{tmp_path}/c", trust_code=True)
+        first = predictor.predict("m", [[1, 2, 3, 4]] * 256).tolist()
+        if not (child := os.fork()):
+            signal.alarm(60)
+            os._exit(len(predictor.predict("m", [[1, 2, 3, 4]] * 256)) != len(first))
+        answer = os.waitpid(child, 0)[1]
+    """)
+
+    assert status == 0
+
+
+def test_the_first_model_of_a_library_counts_in_full(models, tmp_path, program):
+    import joblib
+    from sklearn.linear_model import LinearRegression
+
+    (own := LinearRegression()).coef_ = numpy.ones(40 * MiB // 8)
+    joblib.dump(own, place(models / "m.joblib"), compress=3)
+
+    size = program().do(f"""
+        predictor = Predictor(models="{models}", cache_dir="{tmp_path}/c", trust_code=True)
+        predictor.load("m")
+        answer = predictor.stats()["loaded"][0]["bytes"]
+    """)
+
+    assert size == pytest.approx(40 * MiB, rel=0.2)
+
+
+def test_onnx_takes_numbers_that_its_type_can_hold(tmp_path):
+    import onnx
+    from onnx import helper
+
+    x, y = (helper.make_tensor_value_info(n, onnx.TensorProto.UINT8, [2]) for n in "xy")
+    graph = helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "same", [x], [y])
+    opsets = [helper.make_opsetid("", 18)]
+    onnx.save(helper.make_model(graph, ir_version=9, opset_imports=opsets), tmp_path / "m.onnx")
+    model = runtimes.load(tmp_path)
+
+    assert model([1, 255]).tolist() == [1, 255]
+    for unfit in [1, 256], [1, 0.5], ["1", "2"]:
+        with pytest.raises(BadRequest, match="'x' takes uint8"):
+            model(unfit)
+
+
+def test_xgboost_that_stopped_early(tmp_path):
+    import xgboost
+
+    rows, noise = numpy.random.default_rng(0).normal(size=(2, 200, 4))
+    own = xgboost.XGBRegressor(n_estimators=50, early_stopping_rounds=5)
+    own.fit(rows, rows[:, 0], eval_set=[(noise, noise[:, 1])], verbose=False)
+    own.save_model(tmp_path / "model.ubj")
+
+    for method in None, "predict":
+        assert_array_equal(runtimes.load(tmp_path, method=method)(rows), own.predict(rows))
+
+
 def test_alike_items_run_as_one_call(torch, models, predictor, background):
     sizes = []
 
@@ -306,4 +379,4 @@ def test_alike_items_run_as_one_call(torch, models, predictor, background):
     calls = [background(batching.predict, "m", row) for row in ROWS]
 
     assert [call.result().shape for call in calls] == [(2,)] * 3
-    assert sizes == [3]
+    assert sizes == [1, 3]  # The first shows that the output follows the batch's length.

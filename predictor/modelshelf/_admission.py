@@ -15,7 +15,7 @@ from modelshelf_sidecar.contract.errors import (
 )
 from modelshelf_sidecar.contract.sizes import format_size
 
-from ._gauge import Gauge
+from ._gauge import Gauge, Growth
 from ._lease import Lease
 from ._memory import Key, Memory, Resident
 from ._recent import Recent
@@ -30,39 +30,64 @@ class Admission:
         gauge: Gauge,
         loader: Callable[[Path], Any],
         size_of: Callable[[Any], int] | None,
+        built_in: bool,
     ) -> None:
         self._memory, self._gauge, self._loader, self._size_of = memory, gauge, loader, size_of
+        self._built_in = built_in
         self._sizes: Recent[tuple[str, str], int] = Recent(10_000)  # by name and revision
+        self._refused: Recent[tuple[str, str], int] = Recent(10_000)
         self._last = (1, 1)  # the files' bytes and the size of the last model that was measured
         self.after_fork()
 
     def after_fork(self) -> None:
         self._slots = threading.Semaphore(LOADS_AT_ONCE)
+        self._loaders: set[int] = set()  # the threads that have a slot
 
     def load(self, key: Key, lease: Lease, user: int, beside: Resident | None) -> Resident:
         """`beside` is the model that it replaces, which stays until this one is ready."""
+        while True:
+            with self._slots:
+                expected = self._expected_size(lease, beside)
+                if self._memory.reserve(expected):
+                    with self._memory.filling(expected) as admit:
+                        resident = self._fitting(lease)
+                        resident.users.append(user)
+                        admit(key, resident)
+                    return resident
+            self._memory.wait_for_room(describe(lease), expected)  # Not in a slot: others may fit.
+
+    @contextmanager
+    def stepping_aside(self) -> Iterator[None]:
+        """A loader that waits for another model lends its slot, or they could wait for ever."""
+        if in_loader := threading.get_ident() in self._loaders:
+            self._slots.release()
+        try:
+            yield
+        finally:
+            if in_loader:
+                self._slots.acquire()
+
+    def _fitting(self, lease: Lease) -> Resident:
         memory = self._memory
-        with self._slots:
-            expected = self._expected_size(lease, beside)
-            with memory.room_for(describe(lease), expected) as admit:
-                resident = self._measured(lease)
-                if resident.size > memory.budget.bytes and not self._size_of:
-                    # A library's first use takes memory of its own, so look again before refusing.
-                    memory.discard(resident)
-                    resident = self._measured(lease)
-                if resident.size > memory.budget.bytes:
-                    memory.discard(resident)
-                    raise self._too_large(lease, resident.size)
-                resident.users.append(user)
-                admit(key, resident)
+        resident, growth = self._measured(lease)
+        # A library's first use takes memory of its own, so look again where that decides anything.
+        hidden = self._built_in and growth.with_imports > lease.bytes
+        if not self._size_of and (hidden or resident.size > memory.budget.bytes):
+            memory.discard(resident)
+            resident, _ = self._measured(lease)
+        if resident.size > memory.budget.bytes:
+            memory.discard(resident)
+            self._refused[lease.name, lease.revision] = resident.size
+            raise self._too_large(lease, resident.size)
         return resident
 
     def _expected_size(self, lease: Lease, beside: Resident | None) -> int:
         """Raises if it is plain that no wait would make that much room."""
         budget = self._memory.budget
-        budget.update()
-        known = self._sizes.get((lease.name, lease.revision), 0)
-        if (least := known if self._size_of else lease.bytes) > budget.bytes:
+        budget.claim()
+        known = self._sizes.get(identity := (lease.name, lease.revision), 0)
+        least = self._refused.get(identity, 0 if self._size_of else lease.bytes)
+        if least > budget.bytes:
             raise self._too_large(lease, least)
         # Like the last one for its files, but never more than that one took, unless they are more.
         last_files, last_size = self._last
@@ -75,9 +100,13 @@ class Admission:
             )
         return expected
 
-    def _measured(self, lease: Lease) -> Resident:
-        with self._gauge.loading(lease.bytes) as growth, _explained(lease):
-            resident = Resident(self._loader(lease.path), lease)
+    def _measured(self, lease: Lease) -> tuple[Resident, Growth]:
+        self._loaders.add(threading.get_ident())
+        try:
+            with self._gauge.loading(lease.bytes) as growth, _explained(lease):
+                resident = Resident(self._loader(lease.path), lease)
+        finally:
+            self._loaders.discard(threading.get_ident())
         resident.growth = growth.bytes
         if self._size_of:
             try:
@@ -93,12 +122,12 @@ class Admission:
         self._sizes[lease.name, lease.revision] = resident.size
         if resident.size <= self._memory.budget.bytes:
             self._last = max(lease.bytes, 1), resident.size
-        return resident
+        return resident, growth
 
     def _too_large(self, lease: Lease, size: int) -> ModelTooLarge:
         return ModelTooLarge(
-            f"{describe(lease)} takes {format_size(size)}, and this predictor's whole memory "
-            f"budget is {format_size(self._memory.budget.bytes)}: raise memory_budget"
+            f"{describe(lease)} takes {format_size(size)}, "
+            f"which is more than {self._memory.budget}: raise memory_budget"
         )
 
 

@@ -21,7 +21,7 @@ _MODELS_AT_ONCE = 256
 class _Item(NamedTuple):
     input: Any
     outcome: Outcome[Any]
-    queued_at: float
+    due: float
 
 
 @dataclass
@@ -43,8 +43,10 @@ class Batcher:
         self._queues: dict[Resident, _Queue] = {}
         self._workers = Workers("batch", _MODELS_AT_ONCE)
 
-    def submit(self, resident: Resident, input: Any) -> Outcome[Any]:
-        item = _Item(input, Outcome(), time.monotonic())
+    def submit(self, resident: Resident, input: Any, timeout: float | None) -> Outcome[Any]:
+        # A caller in a hurry must not time out on waiting for company.
+        delay = self._delay if timeout is None else min(self._delay, timeout / 2)
+        item = _Item(input, Outcome(), time.monotonic() + delay)
         with self._lock:
             if (queue := self._queues.get(resident)) is None:
                 queue = _Queue(deque(), threading.Condition(self._lock))
@@ -58,7 +60,7 @@ class Batcher:
                     "try again later, or send fewer at once"
                 )
             queue.items.append(item)
-            if len(queue.items) == self._size:
+            if len(queue.items) == self._size or delay < self._delay:
                 queue.filled.notify()
         return item.outcome
 
@@ -68,8 +70,10 @@ class Batcher:
                 if not queue.items:
                     del self._queues[resident]
                     return
-                due = queue.items[0].queued_at + self._delay - time.monotonic()
-                queue.filled.wait_for(lambda: len(queue.items) >= self._size, due)
+                while len(queue.items) < self._size:
+                    if (left := min(item.due for item in queue.items) - time.monotonic()) <= 0:
+                        break
+                    queue.filled.wait(left)
                 batch = [queue.items.popleft() for _ in range(min(len(queue.items), self._size))]
             self._answer(resident, [i for i in batch if i.outcome.begin()])
 

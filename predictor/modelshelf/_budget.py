@@ -4,13 +4,14 @@ import fcntl
 import os
 import secrets
 import tempfile
+import threading
 import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from modelshelf_sidecar.contract.errors import BadRequest
-from modelshelf_sidecar.contract.sizes import Size
+from modelshelf_sidecar.contract.sizes import Size, format_size
 
 
 class Capacity(NamedTuple):
@@ -46,25 +47,43 @@ class Budget:
         self._shared = size is None
         self.bytes = self._whole = size.bytes_of(capacity.bytes) if size else capacity.bytes // 2
         self._prefix = f"modelshelf-{capacity.scope}-"
-        if self._shared:
-            self._join()
+        self._sharers, self._joining = 1, threading.Lock()
+        self._leave: weakref.finalize[[int], Budget] | None = None
+        self.claim()
+
+    def __str__(self) -> str:
+        share = f" (a share among {self._sharers} predictors)" if self._sharers > 1 else ""
+        return f"the memory budget of {format_size(self.bytes)}{share}"
+
+    def claim(self) -> None:
+        """Counts this predictor among those that share, if it is not yet."""
+        with self._joining:
+            if self._shared and not self._leave:
+                self._join()
+        self.update()
 
     def update(self) -> None:
-        if self._shared:
+        if self._leave:
             with suppress(OSError):  # Then the last count stands.
-                self.bytes = self._whole // max(self._count(), 1)
+                self._sharers = max(self._count(), 1)
+                self.bytes = self._whole // self._sharers
 
     def after_fork(self) -> None:
-        if self._shared:
-            self._leave()  # Only this copy of the descriptor: the parent's lock stays.
-            self._join()
+        """A child claims a share when it first loads: a pool's idle workers should take none."""
+        self._joining = threading.Lock()
+        self._drop_membership()  # Only this copy of the descriptor: the parent's lock stays.
 
     def close(self) -> None:
-        if self._shared:
-            self._shared = False
-            self._leave()
+        self._shared = False
+        if self._drop_membership():
             with suppress(OSError):
-                self._count()
+                self._count()  # which clears its file away
+
+    def _drop_membership(self) -> bool:
+        leave, self._leave = self._leave, None
+        if leave:
+            leave()
+        return leave is not None
 
     def _join(self) -> None:
         name = f"{self._prefix}{secrets.token_hex(8)}"
@@ -79,7 +98,6 @@ class Budget:
             raise BadRequest(
                 f"cannot count the predictors that share this memory ({error}): give memory_budget="
             ) from None
-        self.update()
 
     def _count(self) -> int:
         return sum(map(_is_alive, self._folder.glob(f"{self._prefix}*")))

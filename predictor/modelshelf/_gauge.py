@@ -23,6 +23,7 @@ _FEW_MODULES = 20
 class Growth:
     weight: int
     bytes: int = 0
+    with_imports: int = 0  # the growth, where libraries came in too and so hide the model's
     alone: bool = True  # No other load ran beside it.
 
 
@@ -57,7 +58,9 @@ class Gauge:
             with self._lock:
                 self._attribute()
                 self._running.remove(growth)
-            if growth.bytes < _NOISE_BYTES or len(sys.modules) > modules + _FEW_MODULES:
+            if len(sys.modules) > modules + _FEW_MODULES:
+                growth.bytes, growth.with_imports = 0, growth.bytes
+            if growth.bytes < _NOISE_BYTES:
                 growth.bytes = 0
 
     @contextmanager

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from modelshelf_sidecar.contract.backoff import Failure
 from modelshelf_sidecar.contract.errors import (
     InvalidModel,
+    ModelInUse,
     ModelNotFound,
     ModelShelfError,
     ModelTooLarge,
@@ -90,6 +91,9 @@ class Loading:
     @contextmanager
     def paused(self, name: str) -> Iterator[None]:
         """Keeps renewals of a loaded model, and the leases that they take, out of the block."""
+        with self._lock:
+            if any(key[0] == name for key in self._waiters):
+                raise ModelInUse(f"this predictor is loading {name!r}: evict it when that is done")
         keys = {key for key, _ in self._memory.serving() if key[0] == name}
         with ExitStack() as turns:
             for key in sorted(keys, key=str):

@@ -18,7 +18,6 @@ from functools import partial
 from typing import Any
 
 from modelshelf_sidecar.contract.errors import BadRequest, CacheFull, ModelInUse
-from modelshelf_sidecar.contract.sizes import format_size
 
 from ._budget import Budget
 from ._gauge import Gauge
@@ -106,13 +105,17 @@ class Memory:
                 return
             if self._waiting:
                 self._room.notify_all()
-            if resident.keys:
+            if not resident.keys:
+                self._retire(resident)
+                chore = partial(self._unload, [resident])
+            elif self._loaded > self.budget.bytes:  # Those in use kept it over the budget.
+                chore = partial(self.trim)
+            else:
                 return
-            self._retire(resident)
         if user == ON_EVENT_LOOP:
-            self._background.submit(partial(self._unload, [resident]))
+            self._background.submit(chore)
         else:
-            self._unload([resident])
+            chore()
 
     def revision_for(self, key: Key) -> str | None:
         resident = self._serving.get(key)
@@ -128,10 +131,41 @@ class Memory:
         self._unload(leaving)
         return resident
 
+    def reserve(self, size: int) -> bool:
+        """Unloads what it takes to fit `size`. False if that would take a wait."""
+        while True:
+            with _lock:
+                self.check_open()
+                if self.used + size <= self.budget.bytes:
+                    self._reserved += size
+                    return True
+                if not (victims := self._enough_victims(size)):
+                    return False
+                self._evict(victims)
+            self._unload(victims)
+
+    def wait_for_room(self, what: str, size: int) -> None:
+        deadline = time.monotonic() + ROOM_WAIT_SECONDS
+        with _lock:
+            while self.used + min(size, self.budget.bytes) > self.budget.bytes:
+                if self._closed or self._enough_victims(size):
+                    return
+                if (
+                    self._reserved or self._leaving
+                ):  # Waiting for another's load is not being stuck.
+                    deadline = time.monotonic() + ROOM_WAIT_SECONDS
+                elif time.monotonic() >= deadline:
+                    raise CacheFull(
+                        f"there is no room for {what} in {self.budget}, as the models that "
+                        "fill it are in use: try again, or raise memory_budget"
+                    )
+                self._waiting += 1
+                self._room.wait(min(deadline - time.monotonic(), 1))  # The budget can change, too.
+                self._waiting -= 1
+
     @contextmanager
-    def room_for(self, what: str, size: int) -> Iterator[Callable[[Key, Resident], None]]:
-        """Unloads what it takes to fit `size`. Gives a function that puts the model there."""
-        self._reserve(what, size)
+    def filling(self, size: int) -> Iterator[Callable[[Key, Resident], None]]:
+        """Gives a function that puts a model in reserved room. Unused, the room is given back."""
         reserved = size
 
         def admit(key: Key, resident: Resident) -> None:
@@ -215,35 +249,10 @@ class Memory:
         self._start_afresh()
         self.budget.after_fork()
 
-    def _reserve(self, what: str, size: int) -> None:
-        deadline = time.monotonic() + ROOM_WAIT_SECONDS
-        while True:
-            with _lock:
-                self.check_open()
-                if self.used + size <= self.budget.bytes:
-                    self._reserved += size
-                    return
-                short = self._shortfall(size)
-                victims = self._victims(short)
-                if short <= 0 or sum(victim.size for victim in victims) < short:
-                    deadline = self._wait_for_room(what, deadline)
-                    continue
-                self._evict(victims)
-            self._unload(victims)
-
-    def _wait_for_room(self, what: str, deadline: float) -> float:
-        if self._reserved or self._leaving:  # Waiting for another's load is not being stuck.
-            deadline = time.monotonic() + ROOM_WAIT_SECONDS
-        elif time.monotonic() >= deadline:
-            raise CacheFull(
-                f"there is no room for {what} in the memory budget of "
-                f"{format_size(self.budget.bytes)}, as the models that fill it are in use: "
-                "try again, or raise memory_budget"
-            )
-        self._waiting += 1
-        self._room.wait(min(deadline - time.monotonic(), 1))  # The budget can grow, too.
-        self._waiting -= 1
-        return deadline
+    def _enough_victims(self, size: int) -> list[Resident]:
+        short = self._shortfall(min(size, self.budget.bytes))
+        victims = self._victims(short)
+        return victims if sum(victim.size for victim in victims) >= short else []
 
     def _shortfall(self, size: int) -> int:
         return self._loaded + self._reserved + size - self.budget.bytes

@@ -60,8 +60,8 @@ class Deadline:
     def _give_up_unless_begun(self, outcome: Outcome[T]) -> None:
         if outcome.cancel():
             raise ModelNotReady(
-                f"{self._name!r} was not ready for this call within {self._timeout:g} s: "
-                "a load goes on, so try again"
+                f"{self._name!r} was still loading, or busy with other calls, "
+                f"after {self._timeout:g} s: try again"
             )
 
 

@@ -26,13 +26,14 @@ from ._link import Link
 from ._loading import Loading
 from ._memory import ON_EVENT_LOOP, Key, Memory, Resident
 from ._waiting import Deadline
-from ._workers import Workers
+from ._workers import Lanes
 from .runtimes import _loading_with
 from .runtimes._options import Options
 
 __all__ = ["Prediction", "Predictor"]
 
-ASYNC_CALLS_AT_ONCE = 32
+ASYNC_CALLS_A_MODEL = 32
+ASYNC_CALLS_AT_ONCE = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,14 +79,15 @@ class Predictor:
         first = [_key(name, None) for name in ([preload] if isinstance(preload, str) else preload)]
         gauge = gauge_for(options.device)
         self._batcher = _arguments.batcher(max_batch_size, max_batch_delay, built_in=not loader)
-        self._callers = Workers("call", ASYNC_CALLS_AT_ONCE)
+        self._callers = Lanes("call", ASYNC_CALLS_A_MODEL, ASYNC_CALLS_AT_ONCE)
 
         with ExitStack() as undo:
             self._transport = _arguments.transport(sidecar, token, models, disk_budget, cache_dir)
             undo.callback(self._transport.close)
             self._memory = Memory(Budget(size, gauge.capacity()), gauge, unloader)
-            admission = Admission(self._memory, gauge, _loading_with(options, loader), size_of)
-            self._loading = Loading(self._transport, self._memory, admission)
+            load = _loading_with(options, loader)
+            self._admission = Admission(self._memory, gauge, load, size_of, built_in=not loader)
+            self._loading = Loading(self._transport, self._memory, self._admission)
             self._link = Link(self._transport.passive(), self._memory, self._loading)
             undo.callback(self._link.close)
             undo.callback(self._memory.close)
@@ -109,7 +111,7 @@ class Predictor:
         try:
             _check_callable(resident)
             if self._batcher:
-                output = deadline.wait(self._batcher.submit(resident, input))
+                output = deadline.wait(self._batcher.submit(resident, input, timeout))
             else:
                 output = resident.model(input)
             return Prediction(output, resident.lease.version, resident.lease.revision)
@@ -133,10 +135,10 @@ class Predictor:
         try:
             _check_callable(resident)
             if self._batcher:
-                call = self._batcher.submit(resident, input)
+                call = self._batcher.submit(resident, input, timeout)
             else:
                 context = copy_context()
-                call = self._callers.submit(lambda: context.run(resident.model, input))
+                call = self._callers.submit(resident, lambda: context.run(resident.model, input))
         except BaseException:
             release(resident)
             raise
@@ -206,9 +208,11 @@ class Predictor:
         self.close()
 
     def _acquire(self, key: Key, user: int, deadline: Deadline) -> Resident:
-        return self._memory.acquire(key, user) or deadline.wait(
-            self._loading.request(key, user), unclaimed=partial(self._memory.release, user=user)
-        )
+        if resident := self._memory.acquire(key, user):
+            return resident
+        with self._admission.stepping_aside():
+            loading = self._loading.request(key, user)
+            return deadline.wait(loading, unclaimed=partial(self._memory.release, user=user))
 
     def _preload(self, keys: list[Key]) -> None:
         loads = [self._loading.request(key, ON_EVENT_LOOP) for key in keys]
@@ -218,7 +222,7 @@ class Predictor:
             load.result()
 
     def _after_fork(self) -> None:
-        self._callers = Workers("call", ASYNC_CALLS_AT_ONCE)
+        self._callers = Lanes("call", ASYNC_CALLS_A_MODEL, ASYNC_CALLS_AT_ONCE)
         self._memory.after_fork()
         self._loading.after_fork()
         if self._batcher:

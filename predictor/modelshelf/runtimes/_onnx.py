@@ -49,8 +49,12 @@ class OnnxModel(TensorModel):
     def _array(self, name: str, value: Any) -> Any:
         element = self._inputs[name].type.removeprefix("tensor(").removesuffix(")")
         array = numpy.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
-        # Never floats to whole numbers, which would hide a mistake.
-        return array.astype(_NUMPY_NAMES.get(element, element), casting="same_kind", copy=False)
+        wanted = numpy.dtype(_NUMPY_NAMES.get(element, element))
+        if array.dtype.kind in "biuf" or wanted.kind == "O":
+            cast = array.astype(wanted, copy=False)
+            if cast is array or wanted.kind in "fO" or numpy.array_equal(cast, array):
+                return cast
+        raise BadRequest(f"the input {name!r} takes {wanted}, which cannot hold {value!r:.80}")
 
     def _run(self, tensors: Tensors) -> Any:
         outputs = self.model.run(None, tensors)

@@ -21,6 +21,8 @@ class TensorModel(Model):
     Where the model says what rank it takes, an item that has that rank counts as rows of a batch.
     """
 
+    _has_split_one = False
+
     @abstractmethod
     def _tensors(self, input: Any) -> Tensors: ...
 
@@ -45,16 +47,22 @@ class TensorModel(Model):
         return [answers[index] for index in range(len(items))]
 
     def _run_alike(self, items: list[Tensors]) -> list[Any]:
-        first, count = items[0], len(items)
-        are_rows = all(tensor.ndim == self._rank(key) for key, tensor in first.items())
-        if are_rows and count == 1:
-            return [self._run(first)]
-        batch = {key: self._stack([item[key] for item in items]) for key in first}
+        are_rows = all(tensor.ndim == self._rank(key) for key, tensor in items[0].items())
+        if are_rows and len(items) == 1:
+            return [self._run(items[0])]
+        if len(items) > 1 and not self._has_split_one:
+            # An output may have a batch's length by chance, but not the lengths of two batches.
+            self._run_stacked(items[:1], are_rows)
+            self._has_split_one = True
+        return self._run_stacked(items, are_rows)
+
+    def _run_stacked(self, items: list[Tensors], are_rows: bool) -> list[Any]:
+        batch = {key: self._stack([item[key] for item in items]) for key in items[0]}
         if not are_rows:
-            return self._split(self._run(batch), (count,))
-        rows = len(next(iter(first.values())))
+            return self._split(self._run(batch), (len(items),))
+        rows = len(next(iter(items[0].values())))
         flat = {key: tensor.reshape(-1, *tensor.shape[2:]) for key, tensor in batch.items()}
-        return self._split(self._run(flat), (count, rows))
+        return self._split(self._run(flat), (len(items), rows))
 
     def _split(self, output: Any, shape: tuple[int, ...]) -> list[Any]:
         """Each caller's part of an output. `shape` is the callers, and the rows of each if any."""

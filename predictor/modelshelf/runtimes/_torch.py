@@ -56,6 +56,8 @@ def _members(file: Path) -> set[str]:
 
 
 def _exported(file: Path, options: Options) -> TorchModel:
+    if not torch.cuda.is_available() and _mentions_cuda(file):  # torch has no map_location here.
+        raise InvalidModel(f"{file} was exported on a GPU, and there is none: export it on the CPU")
     # From a path, torch insists on the suffix .pt2.
     with _deserializing, open(file, "rb") as opened:
         from torch.export.passes import move_to_device_pass
@@ -68,6 +70,12 @@ def _exported(file: Path, options: Options) -> TorchModel:
     by_position = {index: specs[name] for index, name in enumerate(examples) if name in specs}
     # No eval(): an exported module has the mode that it was exported in, and refuses another.
     return TorchModel(module, options, {**specs, **by_position})
+
+
+def _mentions_cuda(file: Path) -> bool:
+    with zipfile.ZipFile(file) as archive:
+        graphs = (archive.read(name) for name in archive.namelist() if name.endswith(".json"))
+        return any(b'"type": "cuda"' in graph for graph in graphs)
 
 
 def _unpickled(file: Path, mappable: bool, options: Options) -> Any:

@@ -1,5 +1,7 @@
 """Calls a torch module with lists, arrays or tensors."""
 
+import os
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +12,17 @@ from modelshelf_sidecar.contract.errors import BadRequest
 
 from ._options import Options
 from ._tensors import TensorModel, Tensors, by_name_or_position
+
+_this_thread = threading.local()
+
+
+def _after_fork() -> None:
+    """OpenMP would wait for ever on the pool that this thread had in the parent."""
+    if getattr(_this_thread, "has_run", False):
+        torch.set_num_threads(1)
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 class TorchModel(TensorModel):
@@ -48,6 +61,7 @@ class TorchModel(TensorModel):
 
     def _run(self, tensors: Tensors) -> Any:
         inputs: Tensors = {key: self._tensor(key, value) for key, value in tensors.items()}
+        _this_thread.has_run = True
         with torch.no_grad():
             return self._method(*inputs.values()) if 0 in inputs else self._method(**inputs)
 
