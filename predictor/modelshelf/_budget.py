@@ -13,6 +13,8 @@ from typing import NamedTuple
 from modelshelf_sidecar.contract.errors import BadRequest
 from modelshelf_sidecar.contract.sizes import Size, format_size
 
+_PREFIX = "modelshelf-predictor-"
+
 
 class Capacity(NamedTuple):
     bytes: int
@@ -46,7 +48,7 @@ class Budget:
     def __init__(self, size: Size | None, capacity: Capacity) -> None:
         self._shared = size is None
         self.bytes = self._whole = size.bytes_of(capacity.bytes) if size else capacity.bytes // 2
-        self._prefix = f"modelshelf-{capacity.scope}-"
+        self._prefix = f"{_PREFIX}{capacity.scope}-"
         self._sharers, self._joining = 1, threading.Lock()
         self._leave: weakref.finalize[[int], Budget] | None = None
         self.claim()
@@ -100,7 +102,9 @@ class Budget:
             ) from None
 
     def _count(self) -> int:
-        return sum(map(_is_alive, self._folder.glob(f"{self._prefix}*")))
+        # All are looked at, since a pod's /dev/shm outlasts the containers that left files in it.
+        alive = filter(_is_alive, self._folder.glob(f"{_PREFIX}*"))
+        return sum(member.name.startswith(self._prefix) for member in alive)
 
 
 def _is_alive(member: Path) -> bool:
