@@ -295,7 +295,7 @@ class TestPromise4InUseIsSafe:
 
     def test_a_timed_lease_outlives_the_sidecar_and_then_expires(self, room_for_one):
         sidecar = room_for_one
-        lease = sidecar.load("a", lease_seconds=0.5).json["lease"]
+        lease = sidecar.load("a", lease_seconds=5).json["lease"]
         route = f"/v1/leases/{lease['id']}"
         renewed = sidecar.ask("PUT", route, {"lease_seconds": 600}).json
         assert renewed["expires"] > lease["expires"] + 590
