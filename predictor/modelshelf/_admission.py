@@ -13,12 +13,12 @@ from modelshelf_sidecar.contract.errors import (
     ModelShelfError,
     ModelTooLarge,
 )
+from modelshelf_sidecar.contract.recent import Recent
 from modelshelf_sidecar.contract.sizes import format_size
 
 from ._gauge import Gauge, Growth
 from ._lease import Lease
 from ._memory import Key, Memory, Resident
-from ._recent import Recent
 
 LOADS_AT_ONCE = 4
 

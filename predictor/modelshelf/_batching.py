@@ -98,10 +98,10 @@ class Batcher:
 
 def _one_each(outputs: Any, count: int, name: str) -> list[Any]:
     if isinstance(outputs, Iterable) and not isinstance(outputs, str | bytes | Mapping):
-        outputs = list(outputs)
-        if len(outputs) == count:
-            return list(outputs)
-        given = f"{len(outputs)} answers"
+        answers = list(outputs)
+        if len(answers) == count:
+            return answers
+        given = f"{len(answers)} answers"
     else:
         given = f"a {type(outputs).__name__}"
     raise InvalidModel(

@@ -16,13 +16,13 @@ from modelshelf_sidecar.contract.errors import (
     ModelShelfError,
     ModelTooLarge,
 )
+from modelshelf_sidecar.contract.recent import Recent
 
 from . import _calls
 from ._admission import Admission
 from ._lease import Lease
 from ._memory import Key, Memory, Resident
 from ._outcome import Outcome
-from ._recent import Recent
 from ._transport import Transport
 from ._workers import Workers
 

@@ -150,9 +150,8 @@ class Memory:
             while self.used + min(size, self.budget.bytes) > self.budget.bytes:
                 if self._closed or self._enough_victims(size):
                     return
-                if (
-                    self._reserved or self._leaving
-                ):  # Waiting for another's load is not being stuck.
+                # Waiting for another's load is not being stuck.
+                if self._reserved or self._leaving:
                     deadline = time.monotonic() + ROOM_WAIT_SECONDS
                 elif time.monotonic() >= deadline:
                     raise CacheFull(

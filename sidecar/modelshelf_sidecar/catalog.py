@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from . import formats
 from .contract.errors import BadRequest, InvalidModel, ModelNotFound
+from .contract.recent import Recent
 from .layout import Layout
 from .repository import RootMissing, find_at, find_in_repository, list_names
 from .revision import Revision
@@ -24,6 +25,7 @@ T = TypeVar("T")
 _MAX_REJECTED = 10_000
 # A flaw that is in this many versions in a row is in all of them, and each costs a download.
 _MAX_FETCHED_IN_VAIN = 3
+_SETTINGS_FILES = {"latest", "config.pbtxt"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Catalog:
     ) -> None:
         self.named = named
         self._repository, self._depth, self._ready_file = repository, name_depth, ready_file
-        self._rejected: dict[str, str] = {}  # by snapshot id; a plain dict, as threads read it
+        self._rejected: Recent[str, str] = Recent(_MAX_REJECTED)  # by snapshot id; threads read it
         # For each host, so that a stalled one holds up no other's models.
         self._threads: defaultdict[str, Executor] = defaultdict(lambda: ThreadPoolExecutor(32))
 
@@ -79,8 +81,6 @@ class Catalog:
     def reject(self, revision: Revision, error: InvalidModel) -> None:
         """Notes a flaw that showed only in the files. A mended upload is another revision."""
         self._rejected[revision.snapshot_id] = str(error)
-        if len(self._rejected) > _MAX_REJECTED:
-            del self._rejected[next(iter(self._rejected))]
 
     async def names(self) -> tuple[set[str], str | None]:
         """All that may be models, and a notice if the repository looks like none."""
@@ -149,10 +149,7 @@ def _check_servable(revision: Revision) -> None:
         revision.check_paths()
     if revision.is_one_file and not revision.size:
         raise InvalidModel(f"{revision} is an empty file: upload the model, or check the address")
-    if not revision.entry and {path.lower() for path in revision.paths} <= {
-        "latest",
-        "config.pbtxt",
-    }:
+    if not revision.entry and {path.lower() for path in revision.paths} <= _SETTINGS_FILES:
         raise InvalidModel(f"{revision} has settings for its versions, but no version: upload one")
     if revision.format == "archive":
         raise InvalidModel(

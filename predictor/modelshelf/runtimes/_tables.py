@@ -8,6 +8,11 @@ import numpy
 from ._tensors import TensorModel, Tensors
 
 
+def is_whole_table(rows: Any) -> bool:
+    """A data frame or a sparse matrix, which must not be turned into an array."""
+    return hasattr(rows, "columns") or hasattr(rows, "nnz")
+
+
 class TableModel(TensorModel):
     def __init__(self, model: Any, method: Callable[[Any], Any]) -> None:
         self.model, self._method = model, method
@@ -18,8 +23,8 @@ class TableModel(TensorModel):
     def _batch(self, items: list[Any]) -> list[Any]:
         if all(isinstance(item, str | dict) for item in items):  # rows for a vectorizer
             return list(self._method(items))
-        if any(hasattr(item, "columns") or hasattr(item, "nnz") for item in items):
-            return list(map(self, items))  # Data frames and sparse matrices are whole tables.
+        if any(map(is_whole_table, items)):
+            return list(map(self, items))
         return super()._batch(items)
 
     def _tensors(self, input: Any) -> Tensors:

@@ -7,7 +7,7 @@ import xgboost
 
 from ._files import ModelFiles
 from ._options import Options
-from ._tables import TableModel
+from ._tables import TableModel, is_whole_table
 
 
 def load(files: ModelFiles, options: Options) -> TableModel:
@@ -28,8 +28,7 @@ def load(files: ModelFiles, options: Options) -> TableModel:
     def predict(rows: Any) -> Any:
         if isinstance(rows, xgboost.DMatrix):
             return booster.predict(rows, iteration_range=trees)
-        is_table = hasattr(rows, "columns") or hasattr(rows, "nnz")
-        table = rows if is_table else numpy.asarray(rows, numpy.float32)
+        table = rows if is_whole_table(rows) else numpy.asarray(rows, numpy.float32)
         return booster.inplace_predict(table, iteration_range=trees)
 
     return TableModel(booster, predict)
