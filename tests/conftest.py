@@ -2,9 +2,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from modelshelf import Predictor
+from support.helpers import reader
 from support.relay import Relay
 from support.s3 import S3Server, isolate_environment
-from support.sidecar import Program, Sidecar
+from support.sidecar import OFTEN, Program, Sidecar
 
 
 def pytest_addoption(parser):
@@ -67,6 +69,24 @@ def serve(tmp_path):
 @pytest.fixture
 def sidecar(serve, bucket):
     return serve("--models", bucket.uri, "--disk-budget", "200MiB")
+
+
+@pytest.fixture
+def polling(serve, bucket):
+    return serve("--models", bucket.uri, *OFTEN)
+
+
+@pytest.fixture
+def attach():
+    made = []
+
+    def make(sidecar, loader=reader, **options):
+        made.append(Predictor(sidecar=sidecar.url, loader=loader, **options))
+        return made[-1]
+
+    yield make
+    for predictor in made:
+        predictor.close()
 
 
 @pytest.fixture

@@ -24,6 +24,7 @@ from modelshelf._lease import take_lease
 from modelshelf_sidecar.catalog import Catalog
 from modelshelf_sidecar.contract.locations import parse_location
 from modelshelf_sidecar.contract.sizes import parse_size
+from modelshelf_sidecar.poller import Polling
 from modelshelf_sidecar.shelf import Patience, Shelf
 from modelshelf_sidecar.sources import open_source
 from modelshelf_sidecar.store.folder import CacheFolder
@@ -95,7 +96,8 @@ class ShelfMachine(RuleBasedStateMachine):
         self.folder = CacheFolder(Path(self.scratch.name))
         self.folder.claim()
         catalog = Catalog(open_source(parse_location(self.uri)), {})
-        self.shelf = Shelf(self.folder, catalog, Patience(fresh_seconds=0, queue_seconds=0))
+        patience = Patience(fresh_seconds=0, queue_seconds=0)
+        self.shelf = Shelf(self.folder, catalog, patience, Polling(interval=0, rate=1))
         self.runner.run(self.shelf.start(parse_size(BUDGET)))
 
     def stop(self):

@@ -12,12 +12,6 @@ from support.helpers import MiB, content, until
 from support.sidecar import run
 
 
-def reader(path):
-    if (word := (path / "w").read_bytes()[:9]) == b"broken":
-        raise ValueError("these weights\nare \x1b[31mbroken")
-    return lambda _: word
-
-
 def loaded(predictor):
     return [model["name"] for model in predictor.stats()["loaded"]]
 
@@ -30,19 +24,6 @@ def reported(sidecar, name):
 def room_for_two(serve, bucket):
     bucket.put({f"{name}/1/w": content(name, MiB) for name in "abcd"})
     return serve("--models", bucket.uri, "--disk-budget", "2.5MiB")
-
-
-@pytest.fixture
-def attach():
-    made = []
-
-    def make(sidecar):
-        made.append(Predictor(sidecar=sidecar.url, loader=reader))
-        return made[-1]
-
-    yield make
-    for predictor in made:
-        predictor.close()
 
 
 def test_idle_models_give_way_when_the_disk_is_full(room_for_two, attach):

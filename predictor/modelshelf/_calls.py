@@ -88,8 +88,9 @@ def evict(name: str, version: Version) -> Call[list[int]]:
     return list(answer["evicted"])
 
 
-def refresh(name: str) -> Call[Refreshed]:
-    return _ask("POST", _model(name, "/refresh"))
+def refresh(name: str, wait: bool = False) -> Call[Refreshed]:
+    # Left out unless it is asked for, since a sidecar of an earlier release would refuse it.
+    return _ask("POST", _model(name, "/refresh"), **({"wait": True} if wait else {}))
 
 
 def pin(name: str) -> Call[Pinned]:

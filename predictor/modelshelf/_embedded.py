@@ -87,6 +87,10 @@ class EmbeddedTransport(Transport):
     def passive(self) -> Transport:
         return Transport(str(self.address), token="")
 
+    def revive(self) -> None:
+        if self._leave.alive:
+            self._ensure_running()
+
     def close(self) -> None:
         """As the last user, waits for the sidecar to go: the folder is then free for any use."""
         if not self._leave.alive:

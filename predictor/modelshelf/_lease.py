@@ -9,6 +9,8 @@ from typing import Self
 from modelshelf_sidecar.contract.descriptors import allow_more_descriptors
 from modelshelf_sidecar.contract.wire import Loaded
 
+Copy = tuple[str, str, str, int | None]
+
 
 class _Hold:
     """The one descriptor by which this process holds a snapshot. It lives while a lease has it."""
@@ -20,9 +22,10 @@ class _Hold:
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         # This waits for one rename at the most, which is all that the sidecar locks it for.
         fcntl.flock(self._descriptor, fcntl.LOCK_SH)
+        self.status = os.fstat(self._descriptor)
 
     def is_at(self, path: str) -> bool:
-        return os.path.samestat(os.fstat(self._descriptor), os.stat(path))
+        return os.path.samestat(self.status, os.stat(path))
 
 
 _holds: weakref.WeakValueDictionary[str, _Hold] = weakref.WeakValueDictionary()
@@ -44,6 +47,9 @@ class Lease:
         self.local: bool = answer["local"]
         self.hit: bool = answer["hit"]
         self._hold = hold
+        # One revision can have a damaged or deleted copy, and then another.
+        inode = hold.status.st_ino if hold else None
+        self._copy: Copy = (self.name, self.revision, answer["path"], inode)
 
     def close(self) -> None:
         self._hold = None

@@ -12,6 +12,7 @@ import threading
 import time
 from contextlib import suppress
 
+from modelshelf_sidecar.contract.backoff import Failure
 from modelshelf_sidecar.contract.errors import ModelShelfError
 from modelshelf_sidecar.contract.wire import PredictorStats, Report, Served
 
@@ -30,7 +31,8 @@ _SILENCE_SECONDS = 30.0  # The sidecar writes something every second.
 
 class Link:
     def __init__(self, transport: Transport, memory: Memory, loading: Loading) -> None:
-        self._transport, self._memory, self._loading = transport, memory, loading
+        self._transport, self._revive = transport.passive(), transport.revive
+        self._memory, self._loading = memory, loading
         self._stream: socket.socket | None = None
         self._stopping = threading.Event()
         self._start()
@@ -69,8 +71,11 @@ class Link:
         self._thread.start()
 
     def _run(self) -> None:
+        failure: Failure | None = None
         while not self._stopping.is_set():
             try:
+                if not (failure and failure.is_fresh):
+                    failure = self._revive_sidecar(failure)
                 with self._transport.open_stream(f"/v1/events?predictor={self._id}") as stream:
                     self._stream = stream
                     self._listen(stream)
@@ -81,6 +86,15 @@ class Link:
             if not self._stopping.wait(_RECONNECT_SECONDS):
                 self._keep_to_budget()
         self._memory.close()  # in case the predictor was dropped without being closed
+
+    def _revive_sidecar(self, earlier: Failure | None) -> Failure | None:
+        """Hits need no sidecar, so without this none would come back to poll for new versions."""
+        try:
+            self._revive()
+        except ModelShelfError as error:
+            log.warning("cannot start the sidecar again: %s", error)
+            return Failure.of(error, earlier)
+        return None
 
     def _listen(self, stream: socket.socket) -> None:
         stream.settimeout(_TICK_SECONDS)
@@ -140,6 +154,8 @@ class Link:
                 "busy": bool(resident and resident.users),
                 "loading": key in loading,
                 "error": behind[key].failure.message[:1000] if key in behind else None,
+                "path": str(resident.lease.path) if resident else None,
+                "setback": behind[key].on_the_wire() if key in behind else None,
             }
             for key, resident in residents.items()
         ]

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
+from modelshelf_sidecar.contract import wire
 from modelshelf_sidecar.contract.backoff import Failure
 from modelshelf_sidecar.contract.errors import (
     InvalidModel,
@@ -37,6 +38,9 @@ class Setback(NamedTuple):
 
     revision: str | None  # None if the sidecar gave none
     failure: Failure
+
+    def on_the_wire(self) -> wire.Setback:
+        return {"revision": self.revision, "code": self.failure.kind.code}
 
 
 class Loading:
@@ -133,7 +137,7 @@ class Loading:
 
     def _renew(self, key: Key) -> None:
         with self._turn(key), suppress(ModelNotFound):
-            if self._memory.revision_for(key) and (resident := self._bring(key)):
+            if self._memory.copy_for(key) and (resident := self._bring(key)):
                 self._memory.release(resident, threading.get_ident())
 
     def _renew_quietly(self, key: Key) -> None:
@@ -171,7 +175,8 @@ class Loading:
         revision, resident = None, None
         try:
             lease = self._lease(*key)
-            if (revision := lease.revision) != self._memory.revision_for(key):
+            revision = lease.revision
+            if lease._copy != self._memory.copy_for(key):
                 resident = self._load(key, lease)
         except ModelNotFound:
             self.behind.pop(key, None)

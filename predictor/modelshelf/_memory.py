@@ -21,7 +21,7 @@ from modelshelf_sidecar.contract.errors import BadRequest, CacheFull, ModelInUse
 
 from ._budget import Budget
 from ._gauge import Gauge
-from ._lease import Lease
+from ._lease import Copy, Lease
 from ._workers import Workers
 
 log = logging.getLogger("modelshelf")
@@ -58,8 +58,8 @@ class Memory:
         self.budget = budget
         self.changed = False  # since the last report
         self._gauge, self._unloader = gauge, unloader
-        # By name and revision, the least recently used first.
-        self._residents: OrderedDict[tuple[str, str], Resident] = OrderedDict()
+        # The least recently used first.
+        self._residents: OrderedDict[Copy, Resident] = OrderedDict()
         self._serving: dict[Key, Resident] = {}
         self._closed = False
         self._start_afresh()
@@ -90,7 +90,7 @@ class Memory:
                 if hit:
                     resident.hits += 1
                     self.hits += 1
-                    self._residents.move_to_end((key[0], resident.lease.revision))
+                    self._residents.move_to_end(resident.lease._copy)
             return resident
 
     def share(self, resident: Resident, user: int) -> None:
@@ -117,14 +117,14 @@ class Memory:
         else:
             chore()
 
-    def revision_for(self, key: Key) -> str | None:
+    def copy_for(self, key: Key) -> Copy | None:
         resident = self._serving.get(key)
-        return resident.lease.revision if resident else None
+        return resident.lease._copy if resident else None
 
     def reuse(self, key: Key, lease: Lease, user: int) -> Resident | None:
         """Lets the lease's revision answer for the key, if it is loaded under another."""
         with _lock:
-            if not (resident := self._residents.get((lease.name, lease.revision))):
+            if not (resident := self._residents.get(lease._copy)):
                 return None
             resident.users.append(user)
             leaving = self._assign(key, resident)
@@ -172,7 +172,7 @@ class Memory:
             with _lock:
                 self._reserved, reserved = self._reserved - reserved, 0
                 self._loaded += resident.size
-                self._residents[key[0], resident.lease.revision] = resident
+                self._residents[resident.lease._copy] = resident
                 leaving = self._assign(key, resident)
             self._unload(leaving)
             self.trim()  # It may have turned out larger than was expected.
@@ -289,7 +289,7 @@ class Memory:
         return [earlier]
 
     def _retire(self, resident: Resident) -> None:
-        del self._residents[resident.lease.name, resident.lease.revision]
+        del self._residents[resident.lease._copy]
         self._loaded -= resident.size
         self._leaving += resident.size
         self._unloading[resident.lease.name] += 1

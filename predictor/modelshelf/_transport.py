@@ -60,6 +60,9 @@ class Transport(_Transport):
         """A way to the same sidecar that never starts it."""
         return self
 
+    def revive(self) -> None:
+        """Starts the sidecar, if it is ours to start."""
+
     def close(self) -> None:
         """Nothing outlasts a call here."""
 

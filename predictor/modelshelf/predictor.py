@@ -88,7 +88,7 @@ class Predictor:
             load = _loading_with(options, loader)
             self._admission = Admission(self._memory, gauge, load, size_of, built_in=not loader)
             self._loading = Loading(self._transport, self._memory, self._admission)
-            self._link = Link(self._transport.passive(), self._memory, self._loading)
+            self._link = Link(self._transport, self._memory, self._loading)
             undo.callback(self._link.close)
             undo.callback(self._memory.close)
             weakref.finalize(self, self._link.stop).atexit = False

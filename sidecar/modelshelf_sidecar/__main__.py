@@ -15,7 +15,10 @@ from .contract.wire import problem
 from .server import serve
 
 # The other variables are meant for `modelshelf serve`, which may run beside this one.
-_VARIABLES = ("MODELSHELF_DISK_BUDGET", "MODELSHELF_NAME_DEPTH", "MODELSHELF_READY_FILE")
+_VARIABLES = [
+    f"MODELSHELF_{key}"
+    for key in ("DISK_BUDGET", "NAME_DEPTH", "READY_FILE", "REFRESH_INTERVAL", "POLL_RATE")
+]
 
 
 def main() -> None:

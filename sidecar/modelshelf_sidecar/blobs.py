@@ -16,8 +16,8 @@ from .tasks import Flights, for_each, together
 class Meter:
     """A count of bytes that many threads add to."""
 
-    def __init__(self, parent: "Meter | None" = None, start: int = 0) -> None:
-        self.bytes = start
+    def __init__(self, parent: "Meter | None" = None) -> None:
+        self.bytes = 0
         self._parent, self._lock = parent, threading.Lock()
 
     def add(self, count: int) -> None:

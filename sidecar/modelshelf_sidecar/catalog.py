@@ -2,16 +2,20 @@
 
 import asyncio
 import os
+import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
 from . import formats
-from .contract.errors import BadRequest, InvalidModel, ModelNotFound
+from .contract.backoff import Failure
+from .contract.errors import BadRequest, InvalidModel, ModelNotFound, ModelShelfError
 from .contract.recent import Recent
 from .layout import Layout
 from .repository import RootMissing, find_at, find_in_repository, list_names
@@ -23,6 +27,8 @@ from .sources.retry import retrying
 T = TypeVar("T")
 
 _MAX_REJECTED = 10_000
+# The flaw may have come about on the way here, but each try costs a download.
+_RETRY_GROWTH, _LONGEST_REJECTION = 5, 24 * 3600
 # A flaw that is in this many versions in a row is in all of them, and each costs a download.
 _MAX_FETCHED_IN_VAIN = 3
 _SETTINGS_FILES = {"latest", "config.pbtxt"}
@@ -32,7 +38,11 @@ _SETTINGS_FILES = {"latest", "config.pbtxt"}
 class Resolution:
     revision: Revision
     versions: list[int]
-    passed_over: InvalidModel | None  # why a higher version is not the latest
+    held_below: int | None  # the highest version, if LATEST names a lower one
+    passed_over: ModelShelfError | None  # why a higher version is not the latest
+
+
+Outcome = Resolution | ModelShelfError
 
 
 class Catalog:
@@ -45,7 +55,9 @@ class Catalog:
     ) -> None:
         self.named = named
         self._repository, self._depth, self._ready_file = repository, name_depth, ready_file
-        self._rejected: Recent[str, str] = Recent(_MAX_REJECTED)  # by snapshot id; threads read it
+        self._rejected: Recent[str, dict[str, Failure]] = Recent(
+            _MAX_REJECTED
+        )  # by name and digest
         # For each host, so that a stalled one holds up no other's models.
         self._threads: defaultdict[str, Executor] = defaultdict(lambda: ThreadPoolExecutor(32))
 
@@ -57,6 +69,10 @@ class Catalog:
             return self._repository.child(name)
         return None
 
+    def host_of(self, name: str) -> str:
+        source = self.named.get(name, self._repository)
+        return source.host if source else ""
+
     def leads_to(self, name: str, key: str) -> bool:
         """Whether the name can stand for the source with this key, under today's settings."""
         if (source := self.source_of(name)) is None:
@@ -64,13 +80,37 @@ class Catalog:
         by_stem = name not in self.named and formats.model_stem(key) == source.key
         return by_stem or key == source.key
 
-    async def resolve(self, name: str, version: int | None) -> Resolution:
-        source = self.source_of(name)
-        if source is None:
-            raise self._unknown(name)
+    async def resolve(
+        self, name: str, version: int | None, cached: int | None = None, since: float | None = None
+    ) -> Resolution:
+        outcome = (await self.survey(name, [version], cached, since))[version]
+        if isinstance(outcome, Resolution):
+            return outcome
+        raise outcome
 
-        def look() -> Resolution:
-            return self._choose(self._find(name, source), version)
+    async def survey(
+        self,
+        name: str,
+        versions: Iterable[int | None],
+        cached: int | None = None,
+        since: float | None = None,
+    ) -> dict[int | None, Outcome]:
+        """What the source has for each version, from one listing. An outage is raised.
+
+        A flawed upload over the `cached` latest does not make a lower version the latest.
+        Rejections count if they were in force at `since`, so that a search ends.
+        """
+        if (source := self.source_of(name)) is None:
+            raise self._unknown(name)
+        versions, since = list(versions), since or time.monotonic()
+        rejected = {k: f for k, f in self._rejected.get(name, {}).items() if f.until > since}
+
+        def look() -> dict[int | None, Outcome]:
+            layout = _outcome(lambda: self._find(name, source))
+            if not isinstance(layout, Layout):
+                return dict.fromkeys(versions, layout)
+            choose = partial(self._choose, layout, rejected, cached)
+            return {version: _outcome(partial(choose, version)) for version in versions}
 
         # A release may well overwrite LATEST between our listing and our read of it.
         return await self._ask(source, lambda: retrying(look, after=Changed))
@@ -78,9 +118,23 @@ class Catalog:
     async def exists_locally(self, path: str) -> bool:
         return await self._ask(LocalSource(Path(path)), lambda: os.path.exists(path))
 
-    def reject(self, revision: Revision, error: InvalidModel) -> None:
+    def reject(self, name: str, revision: Revision, error: InvalidModel) -> None:
         """Notes a flaw that showed only in the files. A mended upload is another revision."""
-        self._rejected[revision.snapshot_id] = str(error)
+        known = self._rejected.setdefault(name, Recent(_MAX_REJECTED))
+        earlier = known.get(revision.digest)
+        if not (earlier and earlier.is_fresh):  # Else it is another caller of the same fetch.
+            known[revision.digest] = Failure.of(error, earlier, _RETRY_GROWTH, _LONGEST_REJECTION)
+
+    def rejection(self, name: str, revision: Revision) -> ModelShelfError | None:
+        """Also one that has run out, until the revision has passed."""
+        failure = self._rejected.get(name, {}).get(revision.digest)
+        return failure.error() if failure else None
+
+    def forgive(self, name: str, revision: Revision | None = None) -> None:
+        if revision:
+            self._rejected.get(name, {}).pop(revision.digest, None)
+        else:
+            self._rejected.pop(name, None)
 
     async def names(self) -> tuple[set[str], str | None]:
         """All that may be models, and a notice if the repository looks like none."""
@@ -95,9 +149,8 @@ class Catalog:
         return names | set(self.named), notice
 
     async def _ask(self, source: Source, question: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(
-            self._threads[source.host], question
-        )
+        threads, context = self._threads[source.host], copy_context()
+        return await asyncio.get_running_loop().run_in_executor(threads, context.run, question)
 
     def _unknown(self, name: str) -> ModelNotFound | BadRequest:
         if self._repository is None:
@@ -113,34 +166,53 @@ class Catalog:
             return find_in_repository(self._repository, name)
         return find_at(source)
 
-    def _choose(self, layout: Layout, version: int | None) -> Resolution:
-        flaw: InvalidModel | None = None
-        rejected = 0
+    def _choose(
+        self,
+        layout: Layout,
+        rejected: Mapping[str, Failure],
+        cached: int | None,
+        version: int | None,
+    ) -> Resolution:
+        flaws: list[ModelShelfError] = []
+        in_vain = 0
         for revision in layout.candidates(version):
             _check_servable(revision)
-            try:
-                self._check_complete(revision)
-            except InvalidModel as error:
-                flaw = flaw or error
-                rejected += revision.snapshot_id in self._rejected
-                if rejected == _MAX_FETCHED_IN_VAIN:
-                    break
-            else:
-                return Resolution(revision, layout.versions, flaw)
-        raise flaw or ModelNotFound(f"the version folders of {layout.source} are empty: fill one")
+            if not self._is_ready(revision):
+                flaws.append(revision.incomplete(f"{self._ready_file!r} is missing"))
+                continue
+            failure = rejected.get(revision.digest)
+            if not (flaw := failure.error() if failure else _outcome(partial(_check, revision))):
+                held_below = layout.held_below if version is None else None
+                return Resolution(revision, layout.versions, held_below, next(iter(flaws), None))
+            flaws.append(flaw)
+            in_vain += failure is not None
+            if in_vain == _MAX_FETCHED_IN_VAIN or revision.version == cached:
+                break
+        empty = ModelNotFound(f"the version folders of {layout.source} are empty: fill one")
+        raise next(iter(flaws), empty)
 
-    def _check_complete(self, revision: Revision) -> None:
-        if rejected := self._rejected.get(revision.snapshot_id):
-            raise InvalidModel(rejected)
-        missing = formats.missing_file(revision.own_paths)
-        if self._ready_file and not revision.is_one_file:
-            missing = missing if self._ready_file in revision.own_paths else self._ready_file
-        if missing:
-            raise revision.incomplete(f"{missing!r} is missing")
-        if isinstance(revision.root, LocalSource):  # A remote one is checked once it is here.
-            with reading(revision.root.path):
-                revision.check_contents(revision.root.path)
-            _ = revision.local_path  # Worked out here, and not on the event loop.
+    def _is_ready(self, revision: Revision) -> bool:
+        marker = self._ready_file
+        return not marker or revision.is_one_file or marker in revision.own_paths
+
+
+def _outcome(question: Callable[[], T]) -> T | ModelShelfError:
+    """An answer, or what the source's contents have against one."""
+    try:
+        return question()
+    except RootMissing:
+        raise
+    except (ModelNotFound, InvalidModel) as error:
+        return error
+
+
+def _check(revision: Revision) -> None:
+    if missing := formats.missing_file(revision.own_paths):
+        raise revision.incomplete(f"{missing!r} is missing")
+    if isinstance(revision.root, LocalSource):  # A remote one is checked once it is here.
+        with reading(revision.root.path):
+            revision.check_contents(revision.root.path)
+        _ = revision.local_path  # Worked out here, and not on the event loop.
 
 
 def _check_servable(revision: Revision) -> None:

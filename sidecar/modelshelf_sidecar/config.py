@@ -18,6 +18,7 @@ from .contract.addresses import (
     parse_address,
     read_token,
 )
+from .contract.durations import parse_duration
 from .contract.errors import BadRequest
 from .contract.locations import Location, check_apart, parse_location, parse_path
 from .contract.names import parse_name
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 MAX_CONFIG_BYTES = 16 << 20
 MAX_NAME_DEPTH = 8
+MIN_INTERVAL = 0.01
 
 Text = str | list[str]
 
@@ -44,6 +46,8 @@ class Settings:
     ops_listen: Address | None = None
     ready_file: str | None = None
     preload: tuple[str, ...] = ()
+    refresh_interval: float = 30
+    poll_rate: float = 5
 
     def token(self) -> str | None:
         return read_token(self.token_file) if self.token_file else None
@@ -86,6 +90,23 @@ def _name_depth(text: str, _: Path) -> int:
     return int(text)
 
 
+def _interval(text: str, _: Path) -> float:
+    seconds = 0 if text.strip().lower() in ("off", "never") else parse_duration(text)
+    if 0 < seconds < MIN_INTERVAL:
+        raise BadRequest(f"{text!r:.40} is too short: give at least 10ms, or 0 for no polling")
+    return seconds
+
+
+def _rate(text: str, _: Path) -> float:
+    number = re.fullmatch(r"(\d{1,6}|\d{0,6}\.\d{1,6})( ?/ ?s)?", text.strip().lower(), re.ASCII)
+    if not number or not float(number[1]):
+        raise BadRequest(
+            f"{text!r:.40} is not a number of listings a second: write it like 5 or 0.5, "
+            "or turn polling off with a refresh interval of 0"
+        )
+    return float(number[1])
+
+
 def _file_name(text: str, _: Path) -> str:
     if (name := text.strip()) in ("", ".", "..") or "/" in name:
         raise BadRequest(f"{text!r:.80} is not a plain file name, such as _SUCCESS")
@@ -108,6 +129,13 @@ OPTIONS = (
     ),
     Option("token_file", "FILE", "holds the token that callers must send", parse_path),
     Option("ops_listen", "ADDRESS", "serves only the probes, without a token", parse_address),
+    Option(
+        "refresh_interval",
+        "TIME",
+        "how often each model here is polled, or 0 for never (default: 30s)",
+        _interval,
+    ),
+    Option("poll_rate", "N", "the most listings a second that polls make (default: 5)", _rate),
     Option("ready_file", "NAME", "a version is complete only with this file in it", _file_name),
     Option(
         "preload",

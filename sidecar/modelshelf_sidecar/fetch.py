@@ -8,13 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from cachetools import LRUCache
-
 from .blobs import Blobs, Meter
 from .cache import Cache
 from .contract.backoff import Failure
 from .contract.digest import digest
 from .contract.errors import UpstreamError
+from .contract.recent import Recent
 from .contract.sizes import format_size
 from .inventory import Inventory
 from .revision import Revision
@@ -36,43 +35,43 @@ LARGE_FETCHES_AT_ONCE = 8
 @dataclass(eq=False)
 class Progress:
     revision: Revision
+    already_here: int
     meter: Meter
+
+    @property
+    def fetched(self) -> int:
+        return self.already_here + self.meter.bytes
 
 
 class Fetcher:
     def __init__(
         self, folder: CacheFolder, inventory: Inventory, cache: Cache, room: Room, blobs: Blobs
     ) -> None:
-        self.completed = 0
+        self.completed = self.bytes_saved = 0
         self.meter = Meter()
         self.running: defaultdict[str, list[Progress]] = defaultdict(list)  # by name
         self._folder, self._inventory, self._cache, self._blobs = folder, inventory, cache, blobs
         self._room = room
-        self._failures: LRUCache[str, Failure] = LRUCache(10_000)  # by snapshot id
+        self._failures: Recent[str, dict[str, Failure]] = Recent(10_000)  # by name and digest
         self._flights: Flights[str, Snapshot] = Flights()
         self._small_slots = asyncio.Semaphore(SMALL_FETCHES_AT_ONCE)
         self._large_slots = asyncio.Semaphore(LARGE_FETCHES_AT_ONCE)
 
     async def obtain(self, name: str, revision: Revision, replacing: Snapshot | None) -> Snapshot:
-        snapshot_id = revision.snapshot_id
-        while snapshot := self._inventory.snapshots.get(snapshot_id):
+        while snapshot := self._inventory.copy_of(revision):
             await self._check_files(snapshot, revision)
-            if not self._inventory.has(snapshot):
-                continue
-            if not snapshot.damaged:
+            if self._inventory.has(snapshot) and not snapshot.damaged:
                 return snapshot
-            snapshot_id = digest(snapshot_id)  # Its holders keep that folder, so take another.
         if not isinstance(revision.root, RemoteSource):
             return self._admit(_in_place(revision))
-        if (failure := self._failures.get(snapshot_id)) and failure.is_fresh:
+        if (failure := self._failures.get(name, {}).get(revision.digest)) and failure.is_fresh:
             raise failure.error()
         return await self._flights.join(
-            snapshot_id, lambda: self._fetch_with_backoff(name, snapshot_id, revision, replacing)
+            revision.snapshot_id, lambda: self._fetch_with_backoff(name, revision, replacing)
         )
 
-    def forgive(self) -> None:
-        """Lets every revision that has failed be tried again at once."""
-        self._failures.clear()
+    def forgive(self, name: str) -> None:
+        self._failures.pop(name, None)
 
     async def stop(self) -> None:
         await self._flights.cancel()
@@ -84,19 +83,21 @@ class Fetcher:
             self._inventory.condemn(snapshot)
 
     async def _fetch_with_backoff(
-        self, name: str, snapshot_id: str, revision: Revision, replacing: Snapshot | None
+        self, name: str, revision: Revision, replacing: Snapshot | None
     ) -> Snapshot:
-        earlier = self._failures.pop(snapshot_id, None)
+        earlier = self._failures.get(name, {}).pop(revision.digest, None)
         try:
-            return await self._fetch(name, snapshot_id, revision, replacing)
+            return await self._fetch(name, revision, replacing)
         except UpstreamError as error:
             if not isinstance(error, Changed):  # Each try may evict others, and all for nothing.
-                self._failures[snapshot_id] = Failure.of(error, earlier)
+                known = self._failures.setdefault(name, Recent(100))
+                known[revision.digest] = Failure.of(error, earlier)
             raise
 
-    async def _fetch(
-        self, name: str, snapshot_id: str, revision: Revision, replacing: Snapshot | None
-    ) -> Snapshot:
+    async def _fetch(self, name: str, revision: Revision, replacing: Snapshot | None) -> Snapshot:
+        snapshot_id = revision.snapshot_id
+        while snapshot_id in self._inventory.snapshots:
+            snapshot_id = digest(snapshot_id)  # A damaged copy's holders keep that folder.
         began, what = time.monotonic(), f"{name!r} version {revision.version}"
         record = await asyncio.to_thread(_record, name, revision)
         costs = await asyncio.to_thread(record.costs, snapshot_id, self._cache.blocks)
@@ -112,6 +113,7 @@ class Fetcher:
                     publish, self._folder, snapshot_id, record, revision.check_contents
                 )
         self.completed += 1
+        self.bytes_saved += max(revision.size - meter.bytes, 0)
         log.info(
             "fetched %s: %s in %.2f s", what, format_size(revision.size), time.monotonic() - began
         )
@@ -124,7 +126,7 @@ class Fetcher:
 
     @contextmanager
     def _shown(self, name: str, revision: Revision, already_here: int) -> Iterator[Meter]:
-        progress = Progress(revision, Meter(self.meter, already_here))
+        progress = Progress(revision, already_here, Meter(self.meter))
         self.running[name].append(progress)
         try:
             yield progress.meter
@@ -156,7 +158,7 @@ def _record(name: str, revision: Revision) -> Record:
 
 def _in_place(revision: Revision) -> Snapshot:
     return Snapshot(
-        id=revision.snapshot_id,
+        id=digest(revision.snapshot_id, revision.local_path),
         source=revision.source.key,
         version=revision.version,
         revision=revision.digest,

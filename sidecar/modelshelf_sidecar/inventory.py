@@ -1,10 +1,11 @@
 """What is on this machine: which snapshot answers for a name and version, and who holds it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from .revision import Revision
 from .snapshot import Snapshot
 from .store.snapshots import Mark, is_locked
 
@@ -39,6 +40,8 @@ class Inventory:
         self.models_present = 0
         # For each predictor, the snapshots that it has in memory, and whether a call is using them.
         self.loaded: dict[str, dict[str, bool]] = {}
+        self.names_in_memory: dict[str, set[str]] = {}  # for each predictor
+        self.on_named: Callable[[str], None] = lambda name: None
         self._holders: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
     def name(self, name: str, source: str) -> Model:
@@ -46,6 +49,7 @@ class Inventory:
             earlier.names.discard(name)
         model = self.by_name[name] = self._model(source)
         model.names.add(name)
+        self.on_named(name)
         return model
 
     def add(self, snapshot: Snapshot, marks: frozenset[Mark] = frozenset()) -> None:
@@ -71,6 +75,11 @@ class Inventory:
 
     def has(self, snapshot: Snapshot) -> bool:
         return self.snapshots.get(snapshot.id) is snapshot
+
+    def copy_of(self, revision: Revision) -> Snapshot | None:
+        model = self.by_source.get(revision.source.key)
+        sound = (s for s in model.snapshots if not s.damaged) if model else ()
+        return next(filter(revision.is_in, sound), None)
 
     def adopt(self, snapshot: Snapshot, asked_at: float, as_latest: bool) -> None:
         """Lets the snapshot answer from now on, in place of the one that did."""
@@ -143,6 +152,9 @@ class Inventory:
         """Whether, as far as we know, only predictors that are not using it hold it."""
         busy = [models[snapshot.id] for models in self.loaded.values() if snapshot.id in models]
         return bool(busy) and not any(busy) and next(self.holders(snapshot), "") == "process"
+
+    def is_in_memory(self, name: str) -> bool:
+        return any(name in names for names in self.names_in_memory.values())
 
     def _model(self, source: str) -> Model:
         if source not in self.by_source:

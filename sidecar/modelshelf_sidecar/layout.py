@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Self
 
 from . import formats
@@ -11,9 +12,11 @@ from .contract.names import version_number
 from .listing import Listing, WholeListing, list_folder
 from .revision import Revision
 from .sources.base import File, Source
+from .sources.local import LocalSource
 from .sources.retry import retrying
 
 _MAX_LATEST_BYTES = 256
+_HUB_FOLDERS = {"refs", "snapshots"}
 _DOTTED = re.compile(r"v?\d+(\.\d+)+", re.ASCII | re.IGNORECASE)
 
 
@@ -37,10 +40,16 @@ class Layout:
     def versions(self) -> list[int]:
         return sorted(self._folders) or [1]
 
+    @property
+    def held_below(self) -> int | None:
+        """The highest version, if LATEST names a lower one."""
+        named, highest = self._named_latest, self.versions[-1]
+        return highest if named is not None and named < highest else None
+
     def candidates(self, version: int | None) -> Iterator[Revision]:
         """The revisions that may answer for a version, or for the latest, the best first."""
         if version is None:
-            version = self._named_latest()
+            version = self._named_latest
         if version is not None and not self._has(version):
             raise ModelNotFound(f"{self.source} has no version {version}: {self._choices()}")
         numbers = reversed(self.versions) if version is None else [version]
@@ -60,6 +69,8 @@ class Layout:
             entry = self._folders[version]
             beside = [file for file in self._listing.files if not _is_latest_file(file)]
             files = [*beside, *self._listing.below(entry)]
+        elif entry := self._hub_snapshot() or "":
+            files = self._listing.below(entry)
         else:
             files = self._listing.below("")
             entry = "" if self._root is self.source else files[0].path
@@ -86,6 +97,7 @@ class Layout:
             )
         return {number: folders[0] for number, folders in spellings.items()}
 
+    @cached_property
     def _named_latest(self) -> int | None:
         if self._folders and "LATEST" in self._listing.folders:
             raise InvalidModel(
@@ -95,10 +107,7 @@ class Layout:
         file = min(filter(_is_latest_file, self._listing.files), default=None)
         if file is None or self._root is not self.source:
             return None
-        size = min(file.size, _MAX_LATEST_BYTES)
-        content = retrying(lambda: b"".join(self.source.read(file, 0, size))) if size else b""
-        named = content.decode("utf-8-sig", "replace").strip().strip("\"'/")
-        number = version_number(named)
+        number = version_number(named := self._word_in(file))
         if number is None and not self._folders:
             return None  # Some training tools write a file of that name among the weights.
         if number is None or not self._has(number):
@@ -108,6 +117,23 @@ class Layout:
                 f"{'save it as UTF-8' if not named.isprintable() else self._choices()}"
             )
         return number
+
+    def _hub_snapshot(self) -> str | None:
+        """In a repository of the Hub's local cache, the folder of the commit that main is at."""
+        if not isinstance(self.source, LocalSource) or not {*self._listing.folders} >= _HUB_FOLDERS:
+            return None
+        ref = self.source.child("refs/main").as_file()
+        commit = ref and self._word_in(ref._replace(path="refs/main"))
+        if not commit or not commit.isalnum():
+            return None
+        if not self._listing.has_content(folder := f"snapshots/{commit}"):
+            raise InvalidModel(f"{self.source.child(folder)} has no files: finish the download")
+        return folder
+
+    def _word_in(self, file: File) -> str:
+        size = min(file.size, _MAX_LATEST_BYTES)
+        content = retrying(lambda: b"".join(self.source.read(file, 0, size))) if size else b""
+        return content.decode("utf-8-sig", "replace").strip().strip("\"'/")
 
 
 def _without_folder_markers(files: list[File]) -> tuple[File, ...]:

@@ -30,17 +30,20 @@ class Reports:
             "evictions": shelf.cache.evictions,
             "fetches": shelf.fetcher.completed,
             "bytes_fetched": shelf.fetcher.meter.bytes,
+            "bytes_saved": shelf.fetcher.bytes_saved,
+            "polls": shelf.poller.polls,
+            "oldest_check": shelf.poller.oldest_check,
             "models": shelf.inventory.models_present,
             "leases": len(shelf.leases),
             "pins": len(shelf.inventory.pinned),
-            "refresh_blocked": sum(bool(model.latest) for model in shelf.resolver.refresh_blocked),
+            "refresh_blocked": len(self._refresh_blocked()),
             "predictors": shelf.predictors.summaries(),
         }
 
     async def model(self, name: str, ask_source: bool) -> ModelStatus:
         """Otherwise the source is asked only about a name that is new to the sidecar."""
         shelf = self._shelf
-        known = shelf.resolver.model(name) or name in shelf.resolver.checks
+        known = shelf.resolver.model(name) or shelf.resolver.checks.get(name)
         if not ask_source and (known or name in shelf.fetcher.running):
             return self._status(name)
         return await self._status_at_source(name)
@@ -68,6 +71,11 @@ class Reports:
             "notice": notice,
         }
 
+    def _refresh_blocked(self) -> set[str]:
+        resolver = self._shelf.resolver
+        on_disk = {name for name in resolver.checks.without_room if resolver.serving(name, None)}
+        return on_disk | self._shelf.predictors.without_room()
+
     def _known_names(self) -> list[str]:
         shelf, inventory = self._shelf, self._shelf.inventory
         return sorted(
@@ -92,6 +100,7 @@ class Reports:
             return status
         status = self._status(name)
         status["versions"], status["last_checked"] = found.versions, time.time()
+        status["held_below"] = found.held_below
         if status["latest"] is None:
             revision = found.revision
             status["latest"], status["format"] = revision.version, revision.format
@@ -116,6 +125,7 @@ class Reports:
             "state": state,
             "pinned": name in shelf.inventory.pinned,
             "latest": model.latest.version if model.latest else None,
+            "held_below": check.held_below if check else None,
             "versions": sorted({*(check.versions if check else ()), *model.current}),
             "format": shown.format if shown else None,
             "bytes": shown.size if shown else None,
@@ -130,10 +140,10 @@ class Reports:
                 for snapshot in model.snapshots
             ],
             "fetches": [
-                {"version": p.revision.version, "bytes": p.revision.size, "fetched": p.meter.bytes}
+                {"version": p.revision.version, "bytes": p.revision.size, "fetched": p.fetched}
                 for p in running
             ],
             "predictors": shelf.predictors.serving(name),
-            "last_error": check.error if check else None,
+            "last_error": (check and check.error) or shelf.predictors.failure(name),
             "last_checked": check.at if check else None,
         }

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from . import formats
 from .contract.digest import digest
 from .contract.errors import InvalidModel
+from .snapshot import Snapshot
 from .sources.base import File, Source
 from .sources.local import LocalSource
 
@@ -65,6 +66,11 @@ class Revision:
     @property
     def is_one_file(self) -> bool:
         return self.root is not self.source
+
+    def is_in(self, snapshot: Snapshot) -> bool:
+        same = snapshot.revision == self.digest and snapshot.source == self.source.key
+        # A swapped link can lead to the same files in another folder.
+        return same and (snapshot.folder is not None or snapshot.path == self.local_path)
 
     def incomplete(self, cause: object) -> InvalidModel:
         return InvalidModel(f"{self} is not complete: {cause}; finish the upload, or repeat it")

@@ -21,6 +21,7 @@ from .contract.addresses import Address, TcpAddress, UnixAddress
 from .contract.descriptors import allow_more_descriptors
 from .contract.errors import BadRequest
 from .contract.sizes import format_size
+from .poller import Polling
 from .reports import Reports
 from .shelf import Patience, Shelf
 from .sources import open_source
@@ -62,7 +63,8 @@ async def _serve(settings: Settings, embedded: str | None, on_start: Callable[[]
 
     async with AsyncExitStack() as stack:
         stack.callback(folder.release)
-        shelf = Shelf(folder, catalog, Patience())
+        polling = Polling(settings.refresh_interval, settings.poll_rate)
+        shelf = Shelf(folder, catalog, Patience(), polling)
         service = Service(shelf, Reports(shelf))
         # Listening comes first, so that a request during the start waits instead of failing.
         app = main_app(service, guard, started)

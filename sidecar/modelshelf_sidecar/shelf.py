@@ -1,4 +1,4 @@
-"""What the sidecar does, apart from HTTP: start, load, evict, pin and stop."""
+"""What the sidecar does, apart from HTTP: start, load, evict, refresh, pin and stop."""
 
 import asyncio
 import logging
@@ -11,12 +11,14 @@ from .cache import Cache
 from .catalog import Catalog
 from .contract.errors import ModelNotReady, ModelShelfError, UpstreamError
 from .contract.sizes import Size
-from .contract.wire import Loaded
+from .contract.wire import Loaded, Refreshed
 from .events import Events
 from .fetch import Fetcher
 from .holds import Leases, Pin, Pins
 from .inventory import Inventory
+from .poller import Poller, Polling
 from .predictors import Predictors
+from .refresher import Refresher
 from .resolver import Resolver
 from .room import Room
 from .snapshot import Snapshot
@@ -37,7 +39,9 @@ class Patience:
 
 
 class Shelf:
-    def __init__(self, folder: CacheFolder, catalog: Catalog, patience: Patience) -> None:
+    def __init__(
+        self, folder: CacheFolder, catalog: Catalog, patience: Patience, polling: Polling
+    ) -> None:
         self.folder, self._blobs = folder, Blobs(folder.blobs)
         self.catalog = catalog
         self.inventory = Inventory()
@@ -46,7 +50,12 @@ class Shelf:
         self.room = Room(self.cache, self.inventory, self.events, patience.queue_seconds)
         self.fetcher = Fetcher(folder, self.inventory, self.cache, self.room, self._blobs)
         self.resolver = Resolver(catalog, self.inventory, self.fetcher, self.events)
-        self.predictors = Predictors(self.inventory, self.cache, self.resolver, self.events)
+        self.refresher = Refresher(catalog, self.inventory, self.resolver)
+        self.poller = Poller(catalog, self.refresher, polling)
+        self.inventory.on_named = self.poller.watch
+        self.predictors = Predictors(
+            self.inventory, self.cache, self.resolver, self.poller, self.events
+        )
         self.leases = Leases(folder, self.inventory, self.cache, self.room)
         self.pins = Pins(folder, self.inventory, self.cache, self.room)
         self.hits = self.misses = 0
@@ -71,6 +80,8 @@ class Shelf:
         self.leases.stop()
         self.events.close()
         await cancel(self._chores)
+        await self.poller.stop()
+        await self.refresher.stop()
         await self.resolver.stop()
         await self.fetcher.stop()
         await self.cache.writeback.finish()
@@ -87,6 +98,7 @@ class Shelf:
         self.hits += at_hand is not None
         self.misses += at_hand is None
         self.cache.use(snapshot)
+        self.poller.note_use(name)
         return {
             "name": name,
             "version": snapshot.version,
@@ -108,6 +120,12 @@ class Shelf:
         chosen = [snapshot for snapshot in model.snapshots if version in ("all", snapshot.version)]
         return sorted({snapshot.version for snapshot in await self.cache.evict(repr(name), chosen)})
 
+    async def refresh(self, name: str, wait: bool) -> Refreshed:
+        refreshed = await self.refresher.refresh(name)
+        if wait:
+            await self.resolver.run(object(), lambda: self.predictors.until_swapped(name))
+        return refreshed
+
     async def pin(self, name: str) -> None:
         snapshot = await self.resolver.present(name, None)
         with self.inventory.holding(snapshot):
@@ -121,6 +139,9 @@ class Shelf:
                 await self.resolver.present(name, None)
             except ModelShelfError as error:
                 log.warning("going on without %r: %s", name, error)
+                if isinstance(error, UpstreamError):
+                    self.refresher.awaited.add(name)
+                    self.poller.watch(name)
                 if error.code == UpstreamError.code:
                     on_outage()
 

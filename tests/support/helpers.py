@@ -29,6 +29,13 @@ def read(root):
     return {str(p.relative_to(root)): p.read_bytes() for p in Path(root).rglob("*") if p.is_file()}
 
 
+def reader(path):
+    """A loader, whose model answers with the start of its file."""
+    if (word := (path / "w").read_bytes()[:9]) == b"broken":
+        raise ValueError("these weights\nare \x1b[31mbroken")
+    return lambda _: word
+
+
 def statuses(root):
     """Everything in a folder, the folder too, without following links."""
     found = {str(root): os.lstat(root)}

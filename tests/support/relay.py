@@ -75,6 +75,9 @@ class Relay(ThreadingHTTPServer):
     def reads(self, key=""):
         return [r for r in self.requests if r.is_read and r.key.startswith(key)]
 
+    def listings(self):
+        return [r for r in self.requests if "list-type" in r.query]
+
     def gate(self, matches):
         self.fault = gate = Gate(matches)
         self._gates.append(gate)

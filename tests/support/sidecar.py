@@ -19,6 +19,7 @@ from modelshelf import Client
 from .helpers import allocated, until
 
 COMMAND = str(Path(sys.executable).with_name("modelshelf"))
+OFTEN = ("--refresh-interval", "100ms", "--poll-rate", "1000")
 
 
 @dataclass
@@ -105,6 +106,13 @@ class Sidecar:
 
     def status(self, name):
         return self.ask("GET", f"/v1/models/{quote(name, safe='')}").json
+
+    def error(self, name):
+        return self.status(name).get("last_error") or {"code": None, "message": ""}
+
+    def let_poll(self, times):
+        wanted = self.client.stats()["polls"] + times
+        until(lambda: self.client.stats()["polls"] >= wanted)
 
     def cached(self):
         return {model["name"] for model in self.client.models() if model["state"] == "cached"}

@@ -81,7 +81,7 @@ def refresh(arguments: Namespace) -> None:
     """ask the source now, and fetch what has changed"""
     sidecar, name = _sidecar(arguments), _name_alone(arguments.model)
     with progress_bar(sidecar, name):
-        answer = sidecar.run(_calls.refresh(name))
+        answer = sidecar.run(_calls.refresh(name, arguments.wait))
     state = "now" if answer["changed"] else "still"
     text = f"{name} is {state} at version {answer['version']} (revision {answer['revision'][:12]})"
     _show.answer(arguments, answer, text)

@@ -65,6 +65,9 @@ def build_parser() -> ArgumentParser:
     )
     client_command(_commands.stats)
     client_command(_commands.evict, "NAME[:VERSION]")
-    for run in (_commands.status, _commands.refresh, _commands.pin, _commands.unpin):
+    client_command(_commands.refresh, "NAME").add_argument(
+        "--wait", action="store_true", help="return only once every predictor has swapped"
+    )
+    for run in (_commands.status, _commands.pin, _commands.unpin):
         client_command(run, "NAME")
     return parser

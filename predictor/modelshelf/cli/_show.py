@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from argparse import Namespace
 from collections.abc import Sequence
 
@@ -36,7 +37,9 @@ def models(statuses: list[ModelStatus], everything: bool) -> None:
     print(_table([heading, *map(_model_row, statuses)]))
     for status in statuses:
         if error := status["last_error"]:
-            print(f"\n{status['name']}: {error['message']}")
+            print(f"\n{status['name']}: {_one_line(error['message'])}")
+        if newer := status.get("held_below"):
+            print(f"\n{status['name']}: LATEST holds it below version {newer}")
 
 
 def stats(figures: Stats) -> str:
@@ -56,6 +59,9 @@ def stats(figures: Stats) -> str:
             ["misses", f"{figures['misses']:,}"],
             ["evictions", f"{figures['evictions']:,}"],
             ["fetches", f"{figures['fetches']:,} ({format_size(figures['bytes_fetched'])})"],
+            ["saved by sharing", format_size(figures.get("bytes_saved", 0))],
+            ["polls", f"{figures.get('polls', 0):,}"],
+            ["oldest check", _ago(figures.get("oldest_check"))],
             ["timed leases", f"{figures['leases']:,}"],
             ["pins", f"{figures['pins']:,}"],
             ["refreshes blocked", f"{figures['refresh_blocked']:,}"],
@@ -68,9 +74,12 @@ def stats(figures: Stats) -> str:
 
 def status(model: ModelStatus, predictors: list[PredictorStats]) -> str:
     latest = "not asked for yet" if model["latest"] is None else f"version {model['latest']}"
+    if newer := model.get("held_below"):
+        latest += f"; LATEST holds it below version {newer}"
     versions = ", ".join(map(str, model["versions"][-10:])) or "-"
     facts = [["model", model["name"]], ["state", model["state"]], ["latest", latest]]
     facts.append(["versions", f"…, {versions}" if len(model["versions"]) > 10 else versions])
+    facts.append(["last checked", _ago(model["last_checked"])])
     if error := model["last_error"]:
         facts.append(["last error", _one_line(error["message"])])
     rows = [
@@ -107,6 +116,10 @@ def _predictor_row(predictor: PredictorStats) -> list[str]:
 
 def _predictor_name(predictor: PredictorStats | Serving) -> str:
     return _one_line(f"{predictor['host']}:{predictor['pid']}")
+
+
+def _ago(moment: float | None) -> str:
+    return "-" if moment is None else f"{max(time.time() - moment, 0):,.0f} s ago"
 
 
 def _or_dash(version: int | None) -> str:

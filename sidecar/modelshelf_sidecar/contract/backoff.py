@@ -1,4 +1,4 @@
-"""Remembers a failure, for twice as long each time."""
+"""Remembers a failure, for longer each time."""
 
 import time
 from dataclasses import dataclass
@@ -20,8 +20,14 @@ class Failure:
     until: float
 
     @classmethod
-    def of(cls, error: ModelShelfError, earlier: "Failure | None") -> Self:
-        pause = min(earlier.pause * 2, MAX_SECONDS) if earlier else FIRST_SECONDS
+    def of(
+        cls,
+        error: ModelShelfError,
+        earlier: "Failure | None",
+        growth: float = 2,
+        longest: float = MAX_SECONDS,
+    ) -> Self:
+        pause = min(earlier.pause * growth, longest) if earlier else FIRST_SECONDS
         return cls(type(error), str(error), pause, time.monotonic() + pause)
 
     @property

@@ -1,6 +1,6 @@
 """The answers of the HTTP routes. `/openapi.json` is made from these."""
 
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from .errors import ModelShelfError
 
@@ -90,6 +90,7 @@ class ModelStatus(TypedDict):
     state: State
     pinned: bool
     latest: int | None
+    held_below: int | None
     versions: list[int]
     format: str | None
     bytes: int | None
@@ -140,11 +141,21 @@ class Stats(TypedDict):
     evictions: int
     fetches: int
     bytes_fetched: int
+    bytes_saved: int
+    polls: int
+    oldest_check: float | None
     models: int
     leases: int
     pins: int
     refresh_blocked: int
     predictors: list[PredictorStats]
+
+
+class Setback(TypedDict):
+    """Why a predictor lacks a revision. That is null if the sidecar gave it none."""
+
+    revision: str | None
+    code: str
 
 
 class Served(TypedDict):
@@ -158,6 +169,8 @@ class Served(TypedDict):
     busy: bool
     loading: bool
     error: str | None
+    path: NotRequired[str | None]
+    setback: NotRequired[Setback | None]
 
 
 class Report(TypedDict):

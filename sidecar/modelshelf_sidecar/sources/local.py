@@ -83,7 +83,9 @@ def _entry(path: Path) -> File | Folder | None:
         if stat.S_ISDIR(status.st_mode):
             return Folder(path.name)
         if stat.S_ISREG(status.st_mode):
-            return File(path.name, status.st_size, f"{status.st_ino}:{status.st_mtime_ns}")
+            # `cp -p` and build tools put the old modification time back, but not the change time.
+            tag = f"{status.st_ino}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+            return File(path.name, status.st_size, tag)
     return None
 
 

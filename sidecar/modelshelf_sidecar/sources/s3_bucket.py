@@ -16,6 +16,7 @@ from ..contract.locations import S3Location
 from .base import Changed, File, Folder, Interrupted
 from .retry import retrying
 from .s3_access import Access, connect, custom_endpoint
+from .tally import count_listing
 
 if TYPE_CHECKING:
     from types_boto3_s3.type_defs import ListObjectsV2OutputTypeDef
@@ -57,6 +58,7 @@ class Bucket:
             query["Delimiter"] = delimiter
 
         def next_page(access: Access) -> "ListObjectsV2OutputTypeDef":
+            count_listing()
             page = access.client.list_objects_v2(**query)
             self._note_region(access, page["ResponseMetadata"]["HTTPHeaders"])
             if lacking := _lacking(page):

@@ -38,6 +38,10 @@ class EvictBody(Empty):
     version: Version = None
 
 
+class RefreshBody(Empty):
+    wait: bool = False
+
+
 class RenewBody(Empty):
     lease_seconds: LeaseSeconds
 
@@ -110,9 +114,9 @@ async def evict(service: Service, name: str, body: EvictBody) -> wire.Evicted:
 
 
 @route("POST", "/v1/models/{name}/refresh")
-async def refresh(service: Service, name: str, body: Empty) -> wire.Refreshed:
-    """Asks the source now, and answers when any change is on disk."""
-    return await service.shelf.resolver.refresh(name)
+async def refresh(service: Service, name: str, body: RefreshBody) -> wire.Refreshed:
+    """Asks the source now, and answers when any change is on disk or, with `wait`, in service."""
+    return await service.shelf.refresh(name, body.wait)
 
 
 @route("PUT", "/v1/models/{name}/pin")
