@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from modelshelf import Predictor
-from support.helpers import reader
+from support.helpers import Folder, reader
 from support.relay import Relay
 from support.s3 import S3Server, isolate_environment
 from support.sidecar import OFTEN, Program, Sidecar
@@ -50,6 +50,11 @@ def relay(s3, monkeypatch):
 def bucket(s3, relay):
     """Sidecars reach it through the relay, and the test's own uploads go straight there."""
     return s3.bucket()
+
+
+@pytest.fixture(params=["s3", "local"])
+def repository(request, bucket, tmp_path):
+    return bucket if request.param == "s3" else Folder(tmp_path / "models")
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import shutil
 import threading
 import time
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 
@@ -17,23 +16,11 @@ from support.relay import Answer
 from support.sidecar import OFTEN, run
 
 
-@pytest.fixture(params=["s3", "local"])
-def source(request, s3, bucket, serve, tmp_path):
-    """A repository of either kind, which has a second model so that it is never empty."""
-    if request.param == "s3":
-        put, delete, address = bucket.put, bucket.delete, bucket.uri
-    else:
-        address = tmp_path / "models"
-
-        def put(files):
-            write(address, files)
-
-        def delete(*names):
-            for name in names:
-                (address / name).unlink()
-
-    put({"m/1/w": "one", "other/w": "w"})
-    return SimpleNamespace(put=put, delete=delete, sidecar=serve("--models", address, *OFTEN))
+@pytest.fixture
+def source(repository, serve):
+    repository.put({"m/1/w": "one", "other/w": "w"})
+    repository.sidecar = serve("--models", repository.uri, *OFTEN)
+    return repository
 
 
 def serves(predictor, word, version="latest"):

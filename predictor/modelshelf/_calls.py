@@ -24,6 +24,7 @@ from modelshelf_sidecar.contract.wire import (
     Refreshed,
     Report,
     Stats,
+    Verified,
 )
 
 from ._lease import Lease, take_lease
@@ -91,6 +92,10 @@ def evict(name: str, version: Version) -> Call[list[int]]:
 def refresh(name: str, wait: bool = False) -> Call[Refreshed]:
     # Left out unless it is asked for, since a sidecar of an earlier release would refuse it.
     return _ask("POST", _model(name, "/refresh"), **({"wait": True} if wait else {}))
+
+
+def verify(name: str | None) -> Call[Verified]:
+    return _ask("POST", "/v1/verify", name=name)
 
 
 def pin(name: str) -> Call[Pinned]:

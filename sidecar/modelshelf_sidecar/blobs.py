@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from .contract.digest import digest
 from .contract.errors import UpstreamError
 from .download import MIN_RANGE, RANGES_AT_ONCE, Download, Lane
 from .sources.base import File, Source
@@ -31,6 +32,7 @@ class Blobs:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._whole: set[str] = set()
+        self._spoiled: set[str] = set()  # They stay on the ledger while any snapshot has them.
         self._downloads: Flights[str, None] = Flights()
         # More than the lanes ever use at once. Threads start only when they are needed.
         self._threads = ThreadPoolExecutor(512, "download")
@@ -40,6 +42,27 @@ class Blobs:
 
     def __contains__(self, key: str) -> bool:
         return key in self._whole
+
+    def key_for(self, content_key: str) -> str:
+        while content_key in self._spoiled:
+            content_key = digest(content_key)
+        return content_key
+
+    def is_spoiled(self, key: str) -> bool:
+        return key in self._spoiled
+
+    def spoil(self, key: str) -> None:
+        """No later snapshot is to share it."""
+        self._spoiled.add(key)
+
+    def spoil_lost(self, sizes: Mapping[str, int]) -> None:
+        """Those that someone has deleted or cut short."""
+        for key in self._whole.intersection(sizes):
+            try:
+                if (self._folder / key).stat().st_size != sizes[key]:
+                    self.spoil(key)
+            except FileNotFoundError:
+                self._whole.discard(key)
 
     def recovered(self, keys: Iterable[str]) -> None:
         self._whole.update(keys)
@@ -72,6 +95,7 @@ class Blobs:
     async def delete(self, keys: Collection[str]) -> None:
         await self._downloads.cancel(keys)
         self._whole.difference_update(keys)
+        self._spoiled.difference_update(keys)
         await asyncio.to_thread(self._unlink, keys)
 
     def _unlink(self, keys: Iterable[str]) -> None:

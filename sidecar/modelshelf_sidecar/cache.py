@@ -70,7 +70,7 @@ class Cache:
             if disk.Mark.FLUSHED not in marks:
                 self.writeback.flush(snapshot.folder)
 
-    def readmit(self, found: Found) -> None:
+    def readmit(self, found: Found) -> Snapshot:
         record, snapshot = found.record, found.record.snapshot(found.folder)
         costs = record.costs(snapshot.id, self.blocks)
         if found.damaged:  # It shares nothing, answers for nothing, and goes once it is idle.
@@ -81,6 +81,7 @@ class Cache:
             self.ledger.claim(snapshot.id, costs)
             self._blobs.recovered(file.blob for file in record.files if file.blob)
             self.admit(snapshot, found.marks)
+        return snapshot
 
     def use(self, snapshot: Snapshot) -> None:
         snapshot.fresh_until = time.monotonic() + self._fresh_seconds

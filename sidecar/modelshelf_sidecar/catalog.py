@@ -1,12 +1,9 @@
 """From a name to a revision, by asking the source. Nothing is listed before it is asked for."""
 
-import asyncio
 import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Executor, ThreadPoolExecutor
-from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -23,6 +20,7 @@ from .revision import Revision
 from .sources.base import Changed, RemoteSource, Source
 from .sources.local import LocalSource, reading
 from .sources.retry import retrying
+from .tasks import Threads
 
 T = TypeVar("T")
 
@@ -59,7 +57,7 @@ class Catalog:
             _MAX_REJECTED
         )  # by name and digest
         # For each host, so that a stalled one holds up no other's models.
-        self._threads: defaultdict[str, Executor] = defaultdict(lambda: ThreadPoolExecutor(32))
+        self._threads: defaultdict[str, Threads] = defaultdict(lambda: Threads(32, "list"))
 
     def source_of(self, name: str) -> Source | None:
         """Where the name leads, as far as that is known without asking."""
@@ -149,8 +147,7 @@ class Catalog:
         return names | set(self.named), notice
 
     async def _ask(self, source: Source, question: Callable[[], T]) -> T:
-        threads, context = self._threads[source.host], copy_context()
-        return await asyncio.get_running_loop().run_in_executor(threads, context.run, question)
+        return await self._threads[source.host].run(question)
 
     def _unknown(self, name: str) -> ModelNotFound | BadRequest:
         if self._repository is None:

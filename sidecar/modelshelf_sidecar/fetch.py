@@ -2,14 +2,18 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
+from .audit import Audit
 from .blobs import Blobs, Meter
 from .cache import Cache
+from .checksums.declared import Claim
 from .contract.backoff import Failure
 from .contract.digest import digest
 from .contract.errors import UpstreamError
@@ -20,6 +24,7 @@ from .revision import Revision
 from .room import Newcomer, Room
 from .snapshot import Snapshot
 from .sources.base import Changed, RemoteSource
+from .sources.local import reading
 from .store.folder import CacheFolder
 from .store.record import Record, StoredFile, this_boot
 from .store.snapshots import lacks_files, publish
@@ -45,13 +50,19 @@ class Progress:
 
 class Fetcher:
     def __init__(
-        self, folder: CacheFolder, inventory: Inventory, cache: Cache, room: Room, blobs: Blobs
+        self,
+        folder: CacheFolder,
+        inventory: Inventory,
+        cache: Cache,
+        room: Room,
+        blobs: Blobs,
+        audit: Audit,
     ) -> None:
         self.completed = self.bytes_saved = 0
         self.meter = Meter()
         self.running: defaultdict[str, list[Progress]] = defaultdict(list)  # by name
         self._folder, self._inventory, self._cache, self._blobs = folder, inventory, cache, blobs
-        self._room = room
+        self._room, self._audit = room, audit
         self._failures: Recent[str, dict[str, Failure]] = Recent(10_000)  # by name and digest
         self._flights: Flights[str, Snapshot] = Flights()
         self._small_slots = asyncio.Semaphore(SMALL_FETCHES_AT_ONCE)
@@ -63,7 +74,8 @@ class Fetcher:
             if self._inventory.has(snapshot) and not snapshot.damaged:
                 return snapshot
         if not isinstance(revision.root, RemoteSource):
-            return self._admit(_in_place(revision))
+            place = digest(revision.snapshot_id, revision.local_path)
+            return await self._flights.join(place, lambda: self._take_in_place(place, revision))
         if (failure := self._failures.get(name, {}).get(revision.digest)) and failure.is_fresh:
             raise failure.error()
         return await self._flights.join(
@@ -99,7 +111,7 @@ class Fetcher:
         while snapshot_id in self._inventory.snapshots:
             snapshot_id = digest(snapshot_id)  # A damaged copy's holders keep that folder.
         began, what = time.monotonic(), f"{name!r} version {revision.version}"
-        record = await asyncio.to_thread(_record, name, revision)
+        record = await asyncio.to_thread(_record, name, revision, self._blobs)
         costs = await asyncio.to_thread(record.costs, snapshot_id, self._cache.blocks)
         self._room.check_fits(newcomer := Newcomer(what, snapshot_id, costs, replacing))
         files = {s.blob: f for s, f in zip(record.files, revision.files, strict=True) if s.blob}
@@ -109,6 +121,7 @@ class Fetcher:
         with self._shown(name, revision, already_here=revision.size - to_fetch) as meter:
             async with slots, self._room.reservation(newcomer):
                 await self._blobs.fetch(revision.root, files, meter)
+                await self._check(revision, record, replacing)
                 folder = await asyncio.to_thread(
                     publish, self._folder, snapshot_id, record, revision.check_contents
                 )
@@ -117,7 +130,25 @@ class Fetcher:
         log.info(
             "fetched %s: %s in %.2f s", what, format_size(revision.size), time.monotonic() - began
         )
-        return self._admit(record.snapshot(folder))
+        snapshot = self._admit(record.snapshot(folder))
+        if any(map(self._blobs.is_spoiled, files)):  # as was found while this counted on it
+            self._inventory.condemn(snapshot)
+        self._audit.add(snapshot)
+        return snapshot
+
+    async def _check(self, revision: Revision, record: Record, replacing: Snapshot | None) -> None:
+        assert isinstance(revision.root, RemoteSource)
+        blobs = {file.path: self._folder.blobs / file.blob for file in record.files if file.blob}
+        await self._audit.gate.check_declared(revision, lambda p: blobs.get(p, Path(os.devnull)))
+        model = self._inventory.by_source.get(record.source)
+        if replacing or (model and record.version in model.suspect):
+            await self._audit.gate.check_against_store(revision.root, record)
+
+    async def _take_in_place(self, snapshot_id: str, revision: Revision) -> Snapshot:
+        with reading(root := revision.local_root):
+            claims = await self._audit.gate.check_declared(revision, root.joinpath)
+            return self._admit(_in_place(snapshot_id, revision, claims))
+        raise Changed(f"{revision} keeps changing: wait until it is written")
 
     def _admit(self, snapshot: Snapshot) -> Snapshot:
         self._cache.admit(snapshot)
@@ -136,9 +167,11 @@ class Fetcher:
                 del self.running[name]
 
 
-def _record(name: str, revision: Revision) -> Record:
+def _record(name: str, revision: Revision, blobs: Blobs) -> Record:
     root = revision.root
     assert isinstance(root, RemoteSource)
+    keys = {file: root.content_key(file) for file in revision.files if file.size}
+    blobs.spoil_lost({blobs.key_for(key): file.size for file, key in keys.items()})
     return Record(
         name=name,
         source=revision.source.key,
@@ -148,21 +181,21 @@ def _record(name: str, revision: Revision) -> Record:
         format=revision.format,
         boot=this_boot(),
         files=[
-            StoredFile(
-                file.path, file.size, file.tag, root.content_key(file) if file.size else None
-            )
+            StoredFile(*file, blobs.key_for(keys[file]) if file.size else None)
             for file in revision.files
         ],
+        has_digests=True,
     )
 
 
-def _in_place(revision: Revision) -> Snapshot:
+def _in_place(snapshot_id: str, revision: Revision, claims: list[Claim]) -> Snapshot:
     return Snapshot(
-        id=digest(revision.snapshot_id, revision.local_path),
+        id=snapshot_id,
         source=revision.source.key,
         version=revision.version,
         revision=revision.digest,
         size=revision.size,
         format=revision.format,
         path=revision.local_path,
+        claims=tuple(claims),
     )

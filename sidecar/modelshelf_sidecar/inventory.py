@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from .contract.wire import Damage
 from .revision import Revision
 from .snapshot import Snapshot
 from .store.snapshots import Mark, is_locked
@@ -20,6 +21,8 @@ class Model:
     latest: Snapshot | None = None
     # When the source was asked, for each version and for the latest (None).
     as_of: dict[int | None, float] = field(default_factory=dict)
+    damage: list[Damage] = field(default_factory=list)  # until it is healed, or `verify` tells it
+    suspect: frozenset[int] = frozenset()  # the versions whose last copy was damaged
 
     def serving(self, version: int | None) -> Snapshot | None:
         return self.latest if version is None else self.current.get(version)
@@ -86,6 +89,8 @@ class Inventory:
         model = self.by_source[snapshot.source]
         if model.is_news(snapshot.version, asked_at):
             self._make_current(model, snapshot)
+            model.damage = [entry for entry in model.damage if entry["version"] != snapshot.version]
+            model.suspect -= {snapshot.version}
         latest = model.latest
         if as_latest and model.is_news(None, asked_at):
             latest = snapshot
@@ -106,12 +111,19 @@ class Inventory:
             _move(Mark.LATEST, snapshot, None)
             _move(Mark.CURRENT, snapshot, None)
 
-    def condemn(self, snapshot: Snapshot) -> None:
-        """Someone has deleted files of it. The next to ask gets a new one."""
-        if self.has(snapshot) and snapshot.folder:
+    def condemn(self, snapshot: Snapshot, damage: list[Damage] | None = None) -> None:
+        """Its files are changed or gone. The next to ask gets a new one."""
+        if not self.has(snapshot):
+            return
+        if damage:
+            model = self.by_source[snapshot.source]
+            model.damage += damage
+            model.suspect |= {snapshot.version}
+        if snapshot.folder:
             snapshot.damaged = True
             self.withdraw(snapshot)
-        elif self.has(snapshot):
+            _move(Mark.DAMAGED, None, snapshot)
+        else:
             self.remove(snapshot)
 
     def hold(self, snapshot_id: str, holder: str) -> None:

@@ -65,8 +65,10 @@ class Layout:
         return f"choose one of {'…, ' if len(self.versions) > 10 else ''}{highest}"
 
     def _revision(self, version: int) -> Revision:
+        left_out: frozenset[str] = frozenset()
         if self._folders:
             entry = self._folders[version]
+            left_out = self._beside_versions
             beside = [file for file in self._listing.files if not _is_latest_file(file)]
             files = [*beside, *self._listing.below(entry)]
         elif entry := self._hub_snapshot() or "":
@@ -74,7 +76,13 @@ class Layout:
         else:
             files = self._listing.below("")
             entry = "" if self._root is self.source else files[0].path
-        return Revision(self.source, version, self._root, entry, _without_folder_markers(files))
+        listed = _without_folder_markers(files)
+        return Revision(self.source, version, self._root, entry, listed, left_out)
+
+    @cached_property
+    def _beside_versions(self) -> frozenset[str]:
+        others = {*self._listing.folders} - {*self._folders.values()}
+        return frozenset({*others, "LATEST", *(file.path for file in self._listing.files)})
 
     def _version_folders(self) -> dict[int, str]:
         spellings = defaultdict(list)

@@ -27,6 +27,9 @@ class Ledger:
     def costs_of(self, owner: str) -> Costs:
         return self._claims.get(owner, {})
 
+    def owners_of(self, item: str) -> list[str]:
+        return [owner for owner, costs in self._claims.items() if item in costs]
+
     def shortfall(self, costs: Costs) -> int:
         return self.total + self._news(costs) - self.budget
 

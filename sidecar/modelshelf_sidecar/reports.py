@@ -1,12 +1,14 @@
 """What the sidecar says about itself and its models."""
 
+import asyncio
 import time
 from bisect import bisect_right
 
 from cachetools import TTLCache
 
-from .contract.errors import BadRequest, ModelNotFound, ModelShelfError
-from .contract.wire import ModelPage, ModelStatus, State, Stats, problem
+from .checked import checked
+from .contract.errors import BadRequest, ChecksumMismatch, ModelNotFound, ModelShelfError
+from .contract.wire import ModelPage, ModelStatus, Problem, State, Stats, problem
 from .inventory import Model
 from .shelf import Shelf
 from .tasks import for_each
@@ -45,8 +47,13 @@ class Reports:
         shelf = self._shelf
         known = shelf.resolver.model(name) or shelf.resolver.checks.get(name)
         if not ask_source and (known or name in shelf.fetcher.running):
-            return self._status(name)
-        return await self._status_at_source(name)
+            status = self._status(name)
+        else:
+            status = await self._status_at_source(name)
+        snapshots = list((shelf.resolver.model(name) or Model()).snapshots)
+        for shown, snapshot in zip(status["snapshots"], snapshots, strict=True):
+            shown["checked"] = await asyncio.to_thread(checked, snapshot)
+        return status
 
     async def page(self, everything: bool, after: str, limit: int) -> ModelPage:
         names, notice = await self._all_names(after) if everything else (self._known_names(), None)
@@ -113,12 +120,13 @@ class Reports:
         check = shelf.resolver.checks.get(name)
         running = shelf.fetcher.running.get(name, [])
         shown = model.latest or (model.current[max(model.current)] if model.current else None)
+        error = (check and check.error) or _damage(model)
         state: State = "absent"
         if shown:
             state = "cached" if shown.folder else "local"
         elif running:
             state = "fetching"
-        elif check and check.error:
+        elif error:
             state = "failed"
         return {
             "name": name,
@@ -136,6 +144,7 @@ class Reports:
                     "path": snapshot.path,
                     "bytes": snapshot.size,
                     "held_by": list(shelf.inventory.holders(snapshot)),
+                    "checking": snapshot in shelf.audit.pending,
                 }
                 for snapshot in model.snapshots
             ],
@@ -144,6 +153,13 @@ class Reports:
                 for p in running
             ],
             "predictors": shelf.predictors.serving(name),
-            "last_error": (check and check.error) or shelf.predictors.failure(name),
+            "last_error": error or shelf.predictors.failure(name),
             "last_checked": check.at if check else None,
         }
+
+
+def _damage(model: Model) -> Problem | None:
+    if not model.damage:
+        return None
+    version, cause = model.damage[0]["version"], model.damage[0]["message"]
+    return problem(ChecksumMismatch(f"version {version} was withdrawn: {cause}; a load heals it"))

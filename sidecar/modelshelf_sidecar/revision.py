@@ -23,6 +23,7 @@ class Revision:
     root: Source  # what `files` are relative to: the source, or its parent if it is one file
     entry: str  # what callers are given: the version's folder, the one file, or "" for all
     files: tuple[File, ...]
+    left_out: frozenset[str] = frozenset()  # what lies directly in `root`, and is no part of this
 
     def __str__(self) -> str:
         return str(self.root.child(self.entry) if self.entry else self.root)
@@ -55,13 +56,17 @@ class Revision:
     def format(self) -> str | None:
         return formats.detect(self.own_paths)
 
+    @property
+    def local_root(self) -> Path:
+        assert isinstance(self.root, LocalSource)
+        return self.root.path
+
     @cached_property
     def local_path(self) -> str:
         """What callers are given for a local model. Its first use reads links, so it may block."""
-        assert isinstance(self.root, LocalSource)
         if self.is_one_file:  # Its own name stays, even on a link: the suffix tells its format.
-            return os.path.join(os.path.realpath(self.root.path), self.entry)
-        return os.path.realpath(self.root.path / self.entry)
+            return os.path.join(os.path.realpath(self.local_root), self.entry)
+        return os.path.realpath(self.local_root / self.entry)
 
     @property
     def is_one_file(self) -> bool:

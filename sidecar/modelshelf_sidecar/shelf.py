@@ -1,4 +1,4 @@
-"""What the sidecar does, apart from HTTP: start, load, evict, refresh, pin and stop."""
+"""What the sidecar does, apart from HTTP: start, load, evict, refresh, verify, pin and stop."""
 
 import asyncio
 import logging
@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from .audit import Audit
 from .blobs import Blobs
 from .cache import Cache
 from .catalog import Catalog
-from .contract.errors import ModelNotReady, ModelShelfError, UpstreamError
+from .contract.errors import ModelNotFound, ModelNotReady, ModelShelfError, UpstreamError
 from .contract.sizes import Size
-from .contract.wire import Loaded, Refreshed
+from .contract.wire import Loaded, Refreshed, Verified
 from .events import Events
 from .fetch import Fetcher
 from .holds import Leases, Pin, Pins
@@ -48,7 +49,12 @@ class Shelf:
         self.events = Events()
         self.cache = Cache(folder, self.inventory, self._blobs, patience.fresh_seconds)
         self.room = Room(self.cache, self.inventory, self.events, patience.queue_seconds)
-        self.fetcher = Fetcher(folder, self.inventory, self.cache, self.room, self._blobs)
+        self.audit = Audit(
+            folder, catalog, self.inventory, self.cache.ledger, self._blobs, self.events
+        )
+        self.fetcher = Fetcher(
+            folder, self.inventory, self.cache, self.room, self._blobs, self.audit
+        )
         self.resolver = Resolver(catalog, self.inventory, self.fetcher, self.events)
         self.refresher = Refresher(catalog, self.inventory, self.resolver)
         self.poller = Poller(catalog, self.refresher, polling)
@@ -65,7 +71,9 @@ class Shelf:
         """Takes up what the folder holds, without waiting for any source."""
         names = []
         for found in await asyncio.to_thread(recover, self.folder):
-            self.cache.readmit(found)
+            snapshot = self.cache.readmit(found)
+            if found.unread:
+                self.audit.add(snapshot)
             names.append((found.record.name, found.record.source))
         self.leases.recover()
         for name, source in (*names, *self.pins.recover()):
@@ -84,6 +92,7 @@ class Shelf:
         await self.refresher.stop()
         await self.resolver.stop()
         await self.fetcher.stop()
+        await self.audit.stop()
         await self.cache.writeback.finish()
 
     async def load(
@@ -125,6 +134,15 @@ class Shelf:
         if wait:
             await self.resolver.run(object(), lambda: self.predictors.until_swapped(name))
         return refreshed
+
+    async def verify(self, name: str | None) -> Verified:
+        if name is None:
+            models = list(self.inventory.by_source.values())
+        elif (model := self.resolver.model(name)) and (model.snapshots or model.damage):
+            models = [model]
+        else:
+            raise ModelNotFound(f"{name!r} is not on this machine: `modelshelf ls` shows what is")
+        return await self.resolver.run(object(), lambda: self.audit.verify(models))
 
     async def pin(self, name: str) -> None:
         snapshot = await self.resolver.present(name, None)

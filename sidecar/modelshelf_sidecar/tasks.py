@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -43,6 +45,34 @@ class Flights(Generic[K, T]):
             del self._tasks[key]
         if not task.cancelled():
             task.exception()  # Seen, so that asyncio does not log it when every caller has left.
+
+
+class Unwanted(Exception):
+    """Ends work in a thread, which cannot be cancelled from outside."""
+
+
+_wanted: ContextVar[Callable[[], bool]] = ContextVar("wanted", default=lambda: True)
+
+
+def check_wanted() -> None:
+    """For long work in `Threads` to call between its steps."""
+    if not _wanted.get()():
+        raise Unwanted
+
+
+class Threads:
+    def __init__(self, count: int, name: str) -> None:
+        self._executor = ThreadPoolExecutor(count, name)
+
+    async def run(self, work: Callable[[], T], wanted: Callable[[], bool] = lambda: True) -> T:
+        """The work ends at its next `check_wanted` if this is cancelled, or `wanted` says no."""
+        context, waiting = copy_context(), True
+        context.run(_wanted.set, lambda: waiting and wanted())
+        try:
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._executor, context.run, work)
+        finally:
+            waiting = False
 
 
 async def cancel(tasks: Iterable[asyncio.Task[Any]]) -> None:

@@ -25,6 +25,28 @@ def write(root, files):
     return Path(root)
 
 
+class Folder:
+    """A local repository that a test fills as it would a bucket."""
+
+    def __init__(self, path):
+        self.uri = path
+
+    def put(self, files):
+        write(self.uri, files)
+
+    def delete(self, *names):
+        for name in names:
+            (self.uri / name).unlink()
+
+
+def overwrite(file, data):
+    """In place, as someone with the right to do so might."""
+    file.chmod(0o644)
+    with open(file, "r+b") as opened:
+        opened.write(data)
+    file.chmod(0o444)
+
+
 def read(root):
     return {str(p.relative_to(root)): p.read_bytes() for p in Path(root).rglob("*") if p.is_file()}
 

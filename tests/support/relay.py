@@ -12,6 +12,7 @@ class Request:
     method: str
     target: str
     headers: dict
+    connection: object = None
 
     @property
     def query(self):
@@ -42,6 +43,23 @@ class Answer:
 
 
 CUT = "cut"  # half of the body, and then the connection closes
+STALL = "stall"  # half of the body, and then silence
+FLIP = "flip"  # the body with its first byte changed
+
+
+@dataclass
+class Edit:
+    """The server's answer, with each of these texts replaced, and without these headers."""
+
+    replacements: dict = field(default_factory=dict)
+    without: str | None = None
+
+    def __call__(self, headers, body):
+        for old, new in self.replacements.items():
+            body = body.replace(old.encode(), new.encode())
+            headers = {name: str(value).replace(old, new) for name, value in headers.items()}
+        kept = (name for name in headers if not (self.without and self.without in name.lower()))
+        return {name: headers[name] for name in kept}, body
 
 
 class Gate:
@@ -69,7 +87,7 @@ class Relay(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream_port, self.url = upstream_port, f"http://127.0.0.1:{self.server_port}"
         self.requests, self._gates = [], []
-        self.fault = lambda request: None  # may change the request, and return an Answer or CUT
+        self.fault = lambda request: None  # may change the request, and return a fault
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def reads(self, key=""):
@@ -101,7 +119,7 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self):
-        request = Request(self.command, self.path, dict(self.headers))
+        request = Request(self.command, self.path, dict(self.headers), self)
         self.server.requests.append(request)
         fault = self.server.fault(request)
         if isinstance(fault, Answer):
@@ -109,14 +127,20 @@ class _Handler(BaseHTTPRequestHandler):
             status, headers = fault.status, {"Content-Length": len(body), **fault.headers}
         else:
             status, headers, body = self._forward(request)
+        if isinstance(fault, Edit):
+            headers, body = fault(headers, body)
         self.send_response_only(status)
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
-        if fault == CUT:
+        if fault in (CUT, STALL):
             body, self.close_connection = body[: len(body) // 2], True
+        if fault == FLIP:
+            body = bytes([body[0] ^ 1]) + body[1:]
         if self.command != "HEAD":
             self.wfile.write(body)
+        if fault == STALL:
+            self.rfile.read(1)  # until the sidecar hangs up
 
     do_HEAD = do_GET
 

@@ -45,6 +45,7 @@ class S3Server:
             command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(self.port)]
         settings = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": secret}
         settings |= dict.fromkeys(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"], "off")
+        settings["MINIO_KMS_SECRET_KEY"] = f"test:{'A' * 43}="
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         self._process = subprocess.Popen(command, env=os.environ | settings, **quiet)
         self.client = self.connect("s3", secret)
@@ -89,6 +90,17 @@ class Bucket:
 
         with ThreadPoolExecutor(4) as threads:
             list(threads.map(put_one, files))
+
+    def put_in_parts(self, key, parts, **options):
+        client, place = self._server.client, {"Bucket": self.name, "Key": f"models/{key}"}
+        place["UploadId"] = client.create_multipart_upload(**place, **options)["UploadId"]
+        checksum = {k: v for k, v in options.items() if k == "ChecksumAlgorithm"}
+        done = []
+        for number, part in enumerate(parts, 1):
+            answer = client.upload_part(**place, PartNumber=number, Body=part, **checksum)
+            kept = ("ETag", *(f"Checksum{name}" for name in checksum.values()))
+            done.append({"PartNumber": number} | {k: answer[k] for k in kept if k in answer})
+        client.complete_multipart_upload(**place, MultipartUpload={"Parts": done})
 
     def delete(self, *keys):
         for key in keys:

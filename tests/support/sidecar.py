@@ -110,6 +110,16 @@ class Sidecar:
     def error(self, name):
         return self.status(name).get("last_error") or {"code": None, "message": ""}
 
+    def checked(self, name):
+        """Each file that has passed a check, and against what, once that is settled."""
+        until(lambda: not any(s["checking"] for s in self.status(name)["snapshots"]))
+        [snapshot] = self.status(name)["snapshots"]
+        return {
+            (file, check["against"], check["algorithm"])
+            for check in snapshot["checked"]
+            for file in check["files"]
+        }
+
     def let_poll(self, times):
         wanted = self.client.stats()["polls"] + times
         until(lambda: self.client.stats()["polls"] >= wanted)

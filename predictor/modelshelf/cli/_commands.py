@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from modelshelf_sidecar.config import load_settings
 from modelshelf_sidecar.contract.addresses import read_token
-from modelshelf_sidecar.contract.errors import BadRequest
+from modelshelf_sidecar.contract.errors import BadRequest, ChecksumMismatch
 from modelshelf_sidecar.contract.locations import parse_path
 from modelshelf_sidecar.contract.names import parse_name, parse_version
 
@@ -85,6 +85,16 @@ def refresh(arguments: Namespace) -> None:
     state = "now" if answer["changed"] else "still"
     text = f"{name} is {state} at version {answer['version']} (revision {answer['revision'][:12]})"
     _show.answer(arguments, answer, text)
+
+
+def verify(arguments: Namespace) -> None:
+    """read the cached files, and withdraw what is damaged so that the next load heals it"""
+    name = None if arguments.model is None else _name_alone(arguments.model)
+    answer = _sidecar(arguments).run(_calls.verify(name))
+    _show.answer(arguments, answer, _show.verified(answer))
+    if answer["damaged"]:
+        arguments.json = False  # The answer says it all.
+        raise ChecksumMismatch("what is damaged serves no more, and its next load fetches it anew")
 
 
 def pin(arguments: Namespace) -> None:

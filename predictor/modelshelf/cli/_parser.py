@@ -68,6 +68,9 @@ def build_parser() -> ArgumentParser:
     client_command(_commands.refresh, "NAME").add_argument(
         "--wait", action="store_true", help="return only once every predictor has swapped"
     )
+    client_command(_commands.verify).add_argument(
+        "model", metavar="NAME", nargs="?", help="one model (default: all that are here)"
+    )
     for run in (_commands.status, _commands.pin, _commands.unpin):
         client_command(run, "NAME")
     return parser

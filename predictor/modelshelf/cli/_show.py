@@ -8,7 +8,15 @@ from collections.abc import Sequence
 
 from modelshelf_sidecar.contract.errors import ModelShelfError
 from modelshelf_sidecar.contract.sizes import format_size
-from modelshelf_sidecar.contract.wire import ModelStatus, PredictorStats, Serving, Stats, problem
+from modelshelf_sidecar.contract.wire import (
+    ModelStatus,
+    PredictorStats,
+    Serving,
+    SnapshotStatus,
+    Stats,
+    Verified,
+    problem,
+)
 
 
 def answer(arguments: Namespace, data: object, text: str) -> None:
@@ -80,6 +88,7 @@ def status(model: ModelStatus, predictors: list[PredictorStats]) -> str:
     facts = [["model", model["name"]], ["state", model["state"]], ["latest", latest]]
     facts.append(["versions", f"…, {versions}" if len(model["versions"]) > 10 else versions])
     facts.append(["last checked", _ago(model["last_checked"])])
+    facts += (["checksums", _checksums(snapshot)] for snapshot in model["snapshots"])
     if error := model["last_error"]:
         facts.append(["last error", _one_line(error["message"])])
     rows = [
@@ -94,6 +103,25 @@ def status(model: ModelStatus, predictors: list[PredictorStats]) -> str:
         _table([["PREDICTOR", "SERVES", "WHY"], *rows]) if rows else "no predictor is connected"
     )
     return f"{_table(facts)}\n\n{served}"
+
+
+def verified(answer: Verified) -> str:
+    lines = [f"{d['name']} version {d['version']}: {d['message']}" for d in answer["damaged"]]
+    read = f"read {_count(answer['files'], 'file')} in {_count(answer['snapshots'], 'snapshot')}"
+    return "\n".join([*map(_one_line, lines), f"{read}: {len(lines) or 'none'} damaged"])
+
+
+def _checksums(snapshot: SnapshotStatus) -> str:
+    parts = [
+        f"{_count(len(check['files']), 'file')} against {check['against']} ({check['algorithm']})"
+        for check in snapshot.get("checked", ())
+    ]
+    parts += ["the store's are yet to be checked"] if snapshot.get("checking") else []
+    return _one_line(f"version {snapshot['version']}: {', '.join(parts) or 'none to check'}")
+
+
+def _count(number: int, thing: str) -> str:
+    return f"{number:,} {thing}{'s' * (number != 1)}"
 
 
 def _why(entry: Serving, model: ModelStatus) -> str:

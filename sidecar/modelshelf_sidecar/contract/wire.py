@@ -51,6 +51,27 @@ class Failure(TypedDict):
     error: Problem
 
 
+class Checked(TypedDict):
+    """Files that agree with a checksum: the user's, in the file `against`, or their store's."""
+
+    against: str
+    algorithm: str
+    files: list[str]
+
+
+class Damage(TypedDict):
+    name: str
+    version: int
+    file: str | None
+    message: str
+
+
+class Verified(TypedDict):
+    snapshots: int
+    files: int
+    damaged: list[Damage]
+
+
 class SnapshotStatus(TypedDict):
     """One revision on this machine. `held_by` has "pin", "process", "sidecar" or lease ids."""
 
@@ -59,6 +80,8 @@ class SnapshotStatus(TypedDict):
     path: str
     bytes: int
     held_by: list[str]
+    checking: bool
+    checked: NotRequired[list[Checked]]
 
 
 class FetchStatus(TypedDict):

@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterator
 from typing import NamedTuple, Self
 
 from ..contract.errors import UpstreamError
+from ..hashing import Method
 
 
 class File(NamedTuple):
@@ -15,6 +16,13 @@ class File(NamedTuple):
 
 class Folder(NamedTuple):
     path: str
+
+
+class Checksum(NamedTuple):
+    method: Method
+    digest: str  # in hexadecimal
+    origin: str  # what the status calls it
+    certain: bool  # False if a good file can differ from it
 
 
 class Interrupted(UpstreamError):
@@ -68,3 +76,11 @@ class RemoteSource(Source):
     @abstractmethod
     def content_key(self, file: File) -> str:
         """Equal for two files only when their bytes are known to be equal."""
+
+    def listed_checksum(self, file: File) -> Checksum | None:
+        """What the listing itself suggests. It takes no request."""
+        return None
+
+    def checksum(self, file: File) -> Checksum | None:
+        """The best that the store has for a listed file."""
+        return None

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from ..contract.digest import digest
-from .base import File, Folder, RemoteSource
+from . import s3_checksums
+from .base import Checksum, File, Folder, RemoteSource
 from .s3_bucket import Bucket
 
 # Keys that consoles and Hadoop write to stand for a folder.
@@ -53,12 +55,24 @@ class S3Source(RemoteSource):
         return file and file._replace(path=self.path.rpartition("/")[2])
 
     def read(self, file: File, start: int, end: int) -> Generator[bytes, None, None]:
-        return self.bucket.get(file._replace(path=self._prefix + file.path), start, end)
+        return self.bucket.get(self._in_bucket(file), start, end)
 
     def content_key(self, file: File) -> str:
         hashed = _CONTENT_ETAG.fullmatch(file.tag)
         within = self.bucket.identity if hashed else self.child(file.path).key
         return digest(within, file.size, file.tag)
+
+    def listed_checksum(self, file: File) -> Checksum | None:
+        return s3_checksums.from_etag(file)
+
+    def checksum(self, file: File) -> Checksum | None:
+        describe = partial(self.bucket.describe, self._in_bucket(file))
+        return s3_checksums.from_head(
+            file, describe(ChecksumMode="ENABLED"), lambda: describe(PartNumber=1)["ContentLength"]
+        )
+
+    def _in_bucket(self, file: File) -> File:
+        return file._replace(path=self._prefix + file.path)
 
     def _list(self, prefix: str, delimiter: str) -> Iterator[File | Folder]:
         for entry in self.bucket.list(self._prefix + prefix, delimiter):

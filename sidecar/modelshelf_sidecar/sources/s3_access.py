@@ -38,6 +38,11 @@ class Access:
     pool: urllib3.PoolManager
     credentials: "ReadOnlyCredentials | None"  # as they were at first
 
+    def drop_connections(self) -> None:
+        """The idle ones. Those in use go on."""
+        self.client.close()
+        self.pool.clear()
+
     def is_outdated(self) -> bool:
         return _credentials(_session()) != self.credentials
 

@@ -39,6 +39,10 @@ class _Gone(Changed):
     """404: the key, or the whole bucket."""
 
 
+class _NoAnswer(Interrupted):
+    pass
+
+
 class Bucket:
     def __init__(self, name: str, endpoint: str | None) -> None:
         self._name, self._endpoint = name, endpoint
@@ -93,6 +97,17 @@ class Bucket:
         except _Gone:
             return None
 
+    def describe(self, file: File, **options: Any) -> Mapping[str, Any]:
+        """All that a HEAD says of a listed file."""
+
+        def ask(access: Access) -> Mapping[str, Any]:
+            found = access.client.head_object(Bucket=self._name, Key=file.path, **options)
+            if _unquoted(found.get("ETag", "")) != file.tag:
+                raise self._refusal("read", file.path, 412, "")
+            return found
+
+        return retrying(partial(self._request, "read", file.path, ask))
+
     def get(self, file: File, start: int, end: int) -> Generator[bytes, None, None]:
         """One try at a range. The caller knows how far it got, so the caller retries."""
         response = self._request("read", file.path, partial(self._open, file, start, end))
@@ -143,6 +158,9 @@ class Bucket:
         try:
             with self._explained(verb, key):
                 return send(access)
+        except _NoAnswer:
+            access.drop_connections()  # If this one had gone stale, so have the others.
+            raise
         except UpstreamDenied:
             # boto renews credentials that say when they expire, but not a rewritten file of keys.
             with self._explained(verb, key):
@@ -192,7 +210,7 @@ class Bucket:
                 ) from None
             if "WRONG_VERSION_NUMBER" in str(error):
                 raise UpstreamError(f"{self.identity} does not speak TLS: use http://") from None
-            raise Interrupted(
+            raise _NoAnswer(
                 f"cannot {verb} {self.address(key)}: no whole answer from {self.identity} "
                 f"({type(error).__name__}); check the endpoint and the network"
             ) from None

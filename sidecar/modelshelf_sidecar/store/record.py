@@ -9,6 +9,7 @@ import psutil
 
 from ..snapshot import Snapshot
 from .blocks import ENTRY, Blocks
+from .digests import BYTES_A_FILE
 
 RECORD = "record.json"
 FILES = "files"
@@ -30,6 +31,13 @@ class Record(msgspec.Struct, frozen=True):
     format: str | None
     boot: str  # the boot of the machine in which it was written
     files: list[StoredFile]
+    has_digests: bool = (
+        False  # or will have. Earlier releases kept none, and left no room for them.
+    )
+
+    @property
+    def is_one_file(self) -> bool:
+        return self.entry == self.files[0].path
 
     def encode(self) -> bytes:
         return msgspec.json.encode(self)
@@ -37,13 +45,19 @@ class Record(msgspec.Struct, frozen=True):
     def costs(self, snapshot_id: str, blocks: Blocks) -> dict[str, int]:
         folders = blocks.folders(f"{FILES}/{file.path}" for file in self.files)
         costs = {file.blob: blocks.file(file.size) + ENTRY for file in self.files if file.blob}
-        return {**costs, snapshot_id: folders + blocks.file(len(self.encode())) + ENTRY}
+        digests = blocks.file(BYTES_A_FILE * len(self.files) * self.has_digests)
+        return {**costs, snapshot_id: folders + blocks.file(len(self.encode())) + digests + ENTRY}
 
     def snapshot(self, folder: Path) -> Snapshot:
-        size = sum(file.size for file in self.files)
-        path = str(folder / FILES / self.entry)
         return Snapshot(
-            folder.name, self.source, self.version, self.revision, size, self.format, path, folder
+            id=folder.name,
+            source=self.source,
+            version=self.version,
+            revision=self.revision,
+            size=sum(file.size for file in self.files),
+            format=self.format,
+            path=str(folder / FILES / self.entry),
+            folder=folder,
         )
 
 

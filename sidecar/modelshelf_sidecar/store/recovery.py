@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from .digests import DIGESTS
 from .folder import CacheFolder
 from .record import FILES, Record, read_record, this_boot
 from .snapshots import LOCK, Mark, delete, is_locked
@@ -21,6 +22,7 @@ class Found:
     marks: frozenset[Mark] = frozenset()
     used_ns: int = 0
     damaged: bool = False
+    unread: bool = False  # its digests are yet to be taken
 
 
 def recover(cache: CacheFolder) -> list[Found]:
@@ -54,7 +56,9 @@ class _Damaged(Exception):
 
 
 def _inspect(cache: CacheFolder, folder: Path, record: Record, blobs: dict[str, int]) -> Found:
-    marks = frozenset(Mark).intersection(os.listdir(folder))
+    marks = frozenset(Mark).intersection(names := os.listdir(folder))
+    if Mark.DAMAGED in marks:
+        raise _Damaged("it was found to be damaged")
     # Within one boot the page cache has what the disk has not, and a live holder proves as much.
     if Mark.FLUSHED not in marks and record.boot != this_boot() and not is_locked(folder):
         raise _Damaged("the machine went down before it was flushed")
@@ -68,7 +72,8 @@ def _inspect(cache: CacheFolder, folder: Path, record: Record, blobs: dict[str, 
     for file, inode in zip(record.files, inodes, strict=True):
         if file.blob and blobs.get(file.blob) != inode:
             _share(cache, folder / FILES / file.path, file.blob, blobs)
-    return Found(folder, record, marks, used_ns)
+    unread = record.has_digests and DIGESTS not in names
+    return Found(folder, record, marks, used_ns, unread=unread)
 
 
 def _share(cache: CacheFolder, file: Path, key: str, blobs: dict[str, int]) -> None:

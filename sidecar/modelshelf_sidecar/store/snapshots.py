@@ -20,18 +20,20 @@ class Mark(StrEnum):
     FLUSHED = "flushed"  # it is safe from a power cut
     CURRENT = "current"  # it answers for its version
     LATEST = "latest"  # it answers for "latest"
+    DAMAGED = "damaged"  # it is kept only for those that hold it
 
     def is_on(self, folder: Path) -> bool:
         return (folder / self).exists()
 
     def move(self, old: Path | None, new: Path | None) -> None:
         """From one snapshot to another in one step, so that a crash leaves just one with it."""
-        if old and new and self.is_on(old):
-            os.rename(old / self, new / self)
-        elif new:
-            (new / self).touch(0o444)
-        elif old:
-            (old / self).unlink(missing_ok=True)
+        with suppress(FileNotFoundError):  # A folder that someone has deleted needs no mark.
+            if old and new and self.is_on(old):
+                os.rename(old / self, new / self)
+            elif new:
+                (new / self).touch(0o444)
+            elif old:
+                os.unlink(old / self)
 
 
 def publish(

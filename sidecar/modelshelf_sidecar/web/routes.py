@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from ..contract import wire
 from ..contract.errors import ModelNotReady
-from ..contract.names import parse_version
+from ..contract.names import parse_name, parse_version
 from ..events import Event
 from ..reports import Reports
 from ..shelf import Shelf
@@ -40,6 +40,10 @@ class EvictBody(Empty):
 
 class RefreshBody(Empty):
     wait: bool = False
+
+
+class VerifyBody(Empty):
+    name: str | None = None
 
 
 class RenewBody(Empty):
@@ -133,6 +137,12 @@ async def unpin(service: Service, name: str) -> wire.Pinned:
     changed = name in service.shelf.inventory.pinned
     await service.shelf.pins.remove(name)
     return {"name": name, "pinned": False, "changed": changed}
+
+
+@route("POST", "/v1/verify")
+async def verify(service: Service, body: VerifyBody) -> wire.Verified:
+    """Reads the cached files of one model or of all, and withdraws what is damaged."""
+    return await service.shelf.verify(None if body.name is None else parse_name(body.name))
 
 
 @route("PUT", "/v1/leases/{id}")

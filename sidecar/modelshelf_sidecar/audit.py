@@ -1,0 +1,158 @@
+"""Reads snapshots off the request's path, once when they are new and again on `verify`.
+
+One that is damaged is withdrawn, so the next load fetches what it lacks.
+"""
+
+import asyncio
+import logging
+from collections import deque
+from contextlib import suppress
+from functools import partial
+
+from .blobs import Blobs
+from .catalog import Catalog
+from .contract.errors import InvalidModel, ModelNotFound, UpstreamError
+from .contract.wire import Damage, Verified
+from .events import Event, Events
+from .gate import Gate
+from .inspector import Findings, Flaw, Inspector
+from .inventory import Inventory, Model
+from .ledger import Ledger
+from .snapshot import Snapshot
+from .sources.base import RemoteSource
+from .sources.local import reading
+from .store.digests import write_digests
+from .store.folder import CacheFolder
+from .store.record import Record
+from .tasks import Flights, Threads, Unwanted, for_each
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 30
+_VERIFIED_AT_ONCE = 4
+
+
+class Audit:
+    def __init__(
+        self,
+        folder: CacheFolder,
+        catalog: Catalog,
+        inventory: Inventory,
+        ledger: Ledger,
+        blobs: Blobs,
+        events: Events,
+    ) -> None:
+        self._folder, self._catalog, self._inventory = folder, catalog, inventory
+        self._ledger, self._blobs, self._events = ledger, blobs, events
+        self._inspector = Inspector(folder.blobs)
+        self.gate = Gate(folder.blobs, self._inspector)
+        self.pending: set[Snapshot] = set()
+        self._queue: deque[Snapshot] = deque()
+        self._working: Flights[None, None] = Flights()
+        self._threads = Threads(1 + _VERIFIED_AT_ONCE, "audit")
+        self._verifying = asyncio.Lock()
+
+    def add(self, snapshot: Snapshot) -> None:
+        self.pending.add(snapshot)
+        self._queue.append(snapshot)
+        self._working.start(None, self._work_off)
+
+    async def verify(self, models: list[Model]) -> Verified:
+        """Also lists, once, what was found in the background and has not been healed."""
+        inspector = Inspector(self._folder.blobs)  # A new one, which takes no file on trust.
+        files = 0
+
+        async def verify_one(snapshot: Snapshot) -> None:
+            nonlocal files
+            if snapshot.folder:
+                count = (await self._inspect(snapshot, inspector)).files
+            else:
+                count = await self._verify_in_place(snapshot)
+            files += count
+
+        async with self._verifying:
+            snapshots = [s for model in models for s in model.snapshots if not s.damaged]
+            await for_each(snapshots, verify_one, _VERIFIED_AT_ONCE)
+        damaged = []
+        for model in models:
+            damaged += model.damage
+            model.damage = []
+        return {"snapshots": len(snapshots), "files": files, "damaged": damaged}
+
+    async def stop(self) -> None:
+        await self._working.cancel()
+
+    async def _work_off(self) -> None:
+        while self._queue:
+            snapshot = self._queue.popleft()
+            if (await self._inspect(snapshot, self._inspector)).store_was_down:
+                asyncio.get_running_loop().call_later(_RETRY_SECONDS, self.add, snapshot)
+            else:
+                self.pending.discard(snapshot)
+
+    async def _inspect(self, snapshot: Snapshot, inspector: Inspector) -> Findings:
+        assert snapshot.folder
+        if not self._is_trusted(snapshot):
+            return Findings([])
+        inspect = partial(inspector.inspect, snapshot.folder, self._root)
+        with suppress(Unwanted):  # It holds nothing, so that it delays no eviction.
+            findings = await self._threads.run(inspect, partial(self._is_trusted, snapshot))
+        if not self._is_trusted(snapshot):
+            return Findings([])
+        if findings.flaws:
+            self._condemn(snapshot, findings.flaws)
+        elif findings.new_digests:
+            try:
+                write_digests(snapshot.folder, findings.new_digests)
+            except OSError as error:
+                log.warning("cannot keep the digests in %s: %s", snapshot.folder, error)
+        return findings
+
+    async def _verify_in_place(self, snapshot: Snapshot) -> int:
+        """A local model is its user's to change, so only its own checksums count against it."""
+        if not snapshot.claims or not (name := self._name(snapshot)):
+            return 0
+        with suppress(ModelNotFound, UpstreamError):
+            try:
+                revision = (await self._catalog.resolve(name, snapshot.version)).revision
+                with reading(root := revision.local_root):
+                    return len(await self.gate.check_declared(revision, root.joinpath))
+            except InvalidModel as error:
+                self._condemn(snapshot, [Flaw(None, str(error))])
+        return 0
+
+    def _condemn(self, snapshot: Snapshot, flaws: list[Flaw]) -> None:
+        self._withdraw(snapshot, flaws)
+        for flaw in flaws:
+            if flaw.blob:
+                self._blobs.spoil(flaw.blob)
+                sharers = map(self._inventory.snapshots.get, self._ledger.owners_of(flaw.blob))
+                for other in filter(None, sharers):
+                    self._withdraw(other, [flaw])
+        self._events.publish(Event("report", {}))  # Predictors learn of it from the answer.
+
+    def _withdraw(self, snapshot: Snapshot, flaws: list[Flaw]) -> None:
+        if not self._is_trusted(snapshot):
+            return
+        name, version = self._name(snapshot) or snapshot.source, snapshot.version
+        damage: list[Damage] = [
+            {"name": name, "version": version, "file": flaw.path, "message": str(flaw)}
+            for flaw in flaws
+        ]
+        log.warning("withdrew %r version %d: %s", name, version, flaws[0])
+        self._inventory.condemn(snapshot, damage)
+
+    def _is_trusted(self, snapshot: Snapshot) -> bool:
+        return self._inventory.has(snapshot) and not snapshot.damaged
+
+    def _name(self, snapshot: Snapshot) -> str | None:
+        return min(self._inventory.by_source[snapshot.source].names, default=None)
+
+    def _root(self, record: Record) -> RemoteSource | None:
+        """What the record's paths are relative to, if today's settings lead there."""
+        source = self._catalog.source_of(record.name)
+        if not isinstance(source, RemoteSource) or not self._catalog.leads_to(
+            record.name, record.source
+        ):
+            return None
+        return source.parent() if record.is_one_file else source

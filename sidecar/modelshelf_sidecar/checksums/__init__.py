@@ -1,0 +1,1 @@
+"""The checksums that users put among a model's files."""

@@ -1,0 +1,128 @@
+"""What a revision's own SHA256SUMS and config.pbtxt say of its files, and whether that holds."""
+
+import posixpath
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ..contract.errors import ChecksumMismatch, InvalidModel
+from ..contract.names import version_number
+from ..hashing import MD5, SHA256, Method, digests, pieces_of
+from . import pbtxt, sha256sums
+
+MAX_BYTES = 32 << 20
+
+_SUMS = re.compile(r"sha256sums?(\.txt)?", re.IGNORECASE)
+_CONFIG = "config.pbtxt"
+_PASSING = re.compile(r"(^|/)(\.|__pycache__/)")  # what tools leave, and uploads often leave out
+
+
+class Claim(NamedTuple):
+    """Both paths are relative to the model's folder."""
+
+    path: str
+    method: Method
+    digest: str
+    origin: str
+
+
+class Contents(NamedTuple):
+    """A revision's files, wherever they lie."""
+
+    paths: Collection[str]
+    entry: str
+    locate: Callable[[str], Path]
+    left_out: Collection[str] = ()  # what the model's folder has besides
+
+
+def origins(paths: Collection[str], entry: str) -> list[str]:
+    """The files that may declare checksums."""
+    return sorted(
+        path
+        for path in paths
+        for folder, _, name in [path.rpartition("/")]
+        if folder in ("", entry) and (name == _CONFIG or _SUMS.fullmatch(name))
+    )
+
+
+def claims(contents: Contents) -> list[Claim]:
+    """Those about this revision. Raises if one is about a file that it should have, and lacks."""
+    found = _all_claims(contents)
+    for claim in found:
+        if claim.path not in contents.paths and not _is_elsewhere(claim.path, contents):
+            raise ChecksumMismatch(
+                f"{claim.origin!r} has a checksum for {claim.path!r:.200}, which is missing: "
+                "finish the upload, or give its path from the folder that holds the checksums"
+            )
+    return [claim for claim in found if claim.path in contents.paths]
+
+
+def claims_at_hand(contents: Contents) -> list[Claim]:
+    """For a snapshot, which does not know what its source has besides."""
+    with suppress(InvalidModel):
+        return [claim for claim in _all_claims(contents) if claim.path in contents.paths]
+    return []
+
+
+def check(claim: Claim, contents: Contents) -> None:
+    [actual] = digests(pieces_of(contents.locate(claim.path)), [claim.method])
+    if actual != claim.digest:
+        raise ChecksumMismatch(
+            f"{claim.path!r} has the {claim.method.algorithm.upper()} {actual}, and "
+            f"{claim.origin!r} says {claim.digest}: upload the right file, or mend the checksum"
+        )
+
+
+def _all_claims(contents: Contents) -> list[Claim]:
+    found = (c for at in origins(contents.paths, contents.entry) for c in _claims_in(at, contents))
+    # A list may name itself, since the shell makes the file before sha256sum runs.
+    return [claim for claim in dict.fromkeys(found) if claim.path != claim.origin]
+
+
+def _claims_in(origin: str, contents: Contents) -> Iterator[Claim]:
+    folder, name = posixpath.split(origin)
+    parse, method = (pbtxt.parse, MD5) if name == _CONFIG else (sha256sums.parse, SHA256)
+    try:
+        entries = list(parse(_text(contents.locate(origin))))
+    except InvalidModel as error:
+        raise InvalidModel(f"cannot read the checksums in {origin!r}, as {error}") from None
+
+    def place(path: str) -> str:
+        return posixpath.normpath(posixpath.join(folder, path))
+
+    paths = [p if place(p) in contents.paths else p.replace("\\", "/") for p, _ in entries]
+    start = _where_written_from(paths, lambda path: place(path) in contents.paths, not folder)
+    for path, (_, digest) in zip(paths, entries, strict=True):
+        yield Claim(place(path[start:]), method, digest, origin)
+
+
+def _where_written_from(paths: list[str], exists: Callable[[str], bool], at_top: bool) -> int:
+    """`sha256sum out/*` starts every path with a folder that was not uploaded. Gives its length."""
+    common = posixpath.commonprefix(paths)[:1024]
+    for start in (0, *(slash.end() for slash in re.finditer("/", common))):
+        if any(exists(path[start:]) for path in paths):
+            return start
+        first = (version_number(path[start:].partition("/")[0]) for path in paths)
+        if at_top and None not in first:
+            return start  # They are about other versions, whose files are not ours to match.
+    return 0
+
+
+def _is_elsewhere(path: str, contents: Contents) -> bool:
+    top, slash, _ = path.partition("/")
+    if top == "..":
+        return False
+    other_version = slash and contents.entry not in ("", top) and version_number(top) is not None
+    return bool(other_version or top in contents.left_out or _PASSING.search(path))
+
+
+def _text(path: Path) -> str:
+    with open(path, "rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
+        raise InvalidModel(f"it is over {MAX_BYTES >> 20} MiB: check that it is the right file")
+    if b"\0" in content:
+        raise InvalidModel("it is not UTF-8 text: save it as that")
+    return content.decode("utf-8-sig", "replace")

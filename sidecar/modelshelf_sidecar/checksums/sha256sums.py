@@ -1,0 +1,42 @@
+"""Reads SHA256SUMS, as sha256sum, shasum, openssl and people write it."""
+
+import re
+from collections.abc import Iterator
+
+from ..contract.errors import InvalidModel
+
+_HEX = r"(?P<hex>[0-9a-f]{64})"
+_FORMS = [
+    re.compile(form, re.IGNORECASE)
+    for form in (
+        rf"(sha256:)?{_HEX}[ \t]+\*?(?P<path>.+)",
+        rf"sha2?-?256 ?\((?P<path>.+)\) ?= ?{_HEX}",  # with --tag, and from openssl
+    )
+]
+_ESCAPES = {"\\\\": "\\", "\\n": "\n", "\\r": "\r"}
+_SIGNED = "-----BEGIN PGP SIGNED MESSAGE-----"
+_SIGNATURE = "-----BEGIN PGP SIGNATURE-----"
+
+
+def parse(text: str) -> Iterator[tuple[str, str]]:
+    """Each path, and its digest."""
+    in_header = False
+    for number, spaced in enumerate(re.split(r"\r\n?|\n", text), 1):
+        if (line := spaced.strip()) == _SIGNATURE:
+            return
+        in_header = line == _SIGNED or (in_header and bool(line))
+        if line and not in_header and not line.startswith("#"):
+            yield _entry(line, number)
+
+
+def _entry(line: str, number: int) -> tuple[str, str]:
+    for form in _FORMS:
+        if found := form.fullmatch(line.removeprefix("\\")):
+            path = found["path"]
+            if line.startswith("\\"):  # how sha256sum marks a name that it has escaped
+                path = re.sub(r"\\[\\nr]", lambda escape: _ESCAPES[escape[0]], path)
+            return path, found["hex"].lower()
+    raise InvalidModel(
+        f"line {number} is not 64 hexadecimal digits and then a file's name, but {line!r:.100}: "
+        "write it as sha256sum does"
+    )

@@ -1,0 +1,133 @@
+"""Reads cached files, and holds them against what their store and their snapshot say. It blocks."""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from .checksums import declared
+from .contract.errors import ChecksumMismatch, InvalidModel, UpstreamError
+from .contract.recent import Recent
+from .hashing import SHA256, digests, pieces_of
+from .sources.base import Checksum, File, Interrupted, RemoteSource
+from .store.digests import FileDigest, read_digests
+from .store.record import FILES, RECORD, Record, StoredFile, read_record
+
+_REMEMBERED_FILES = 10_000
+
+
+class Flaw(NamedTuple):
+    path: str | None
+    cause: str
+    blob: str | None = None  # if what is flawed is the content that other snapshots share
+
+    def __str__(self) -> str:
+        return f"{self.path!r} {self.cause}" if self.path else self.cause
+
+
+class Findings(NamedTuple):
+    flaws: list[Flaw]
+    files: int = 0
+    # To keep with the snapshot. None if it has them, has no room for them, or is to be read again.
+    new_digests: list[FileDigest] | None = None
+    store_was_down: bool = False
+
+
+class Inspector:
+    """One reads a file once, however many snapshots have it."""
+
+    def __init__(self, blobs: Path) -> None:
+        self._blobs = blobs
+        self._known: Recent[tuple[object, ...], FileDigest] = Recent(_REMEMBERED_FILES)
+
+    def inspect(self, folder: Path, root_of: Callable[[Record], RemoteSource | None]) -> Findings:
+        try:
+            record, published_ns = read_record(folder), (folder / RECORD).stat().st_mtime_ns
+        except (OSError, msgspec.DecodeError):
+            return Findings([Flaw(RECORD, "was changed or removed")])
+        earlier, root = read_digests(folder, len(record.files)), root_of(record)
+        flaws, found, store_was_down = [], [], False
+        for index, file in enumerate(record.files):
+            path = folder / FILES / file.path
+            try:
+                try:
+                    digest = self.digest(path, file, None if earlier else root)
+                except Interrupted:
+                    root, store_was_down = None, True
+                    digest = self.digest(path, file, None)
+                if earlier:
+                    unchanged = digest.sha256 == earlier[index].sha256
+                else:
+                    unchanged = bool(digest.against) or path.stat().st_mtime_ns <= published_ns
+                if not unchanged:
+                    raise ChecksumMismatch("was changed")
+                found.append(digest)
+            except (ChecksumMismatch, OSError) as error:
+                flaws.append(self._flaw(path, file, error))
+        if not record.has_digests and not flaws:  # It is from before these were enforced.
+            flaws += _against_declared(folder, record)
+        keep = record.has_digests and not (earlier or flaws or store_was_down)
+        return Findings(flaws, len(record.files), found if keep else None, store_was_down)
+
+    def digest(self, path: Path, file: StoredFile, root: RemoteSource | None) -> FileDigest:
+        """Raises ChecksumMismatch if it is not what the store has, and Interrupted in an outage."""
+        if (status := path.stat()).st_size != file.size:
+            raise ChecksumMismatch(f"has {status.st_size:,} bytes in place of {file.size:,}")
+        identity = file.blob, status.st_ino, status.st_mtime_ns, root is None
+        if (known := self._known.get(identity)) is None:
+            if root and file.size:
+                known = _against_store(path, File(file.path, file.size, file.tag), root)
+            else:
+                known = FileDigest(*digests(pieces_of(path), [SHA256]))
+            self._known[identity] = known
+        return known
+
+    def _flaw(self, path: Path, file: StoredFile, error: ChecksumMismatch | OSError) -> Flaw:
+        if isinstance(error, FileNotFoundError | NotADirectoryError):
+            return Flaw(file.path, "was removed")
+        cause = f"cannot be read ({error.strerror})" if isinstance(error, OSError) else str(error)
+        try:
+            shared = file.blob and os.path.samefile(path, self._blobs / file.blob)
+        except OSError:
+            shared = False
+        return Flaw(file.path, cause, file.blob if shared else None)
+
+
+def contents_of(folder: Path, record: Record) -> declared.Contents:
+    paths = {file.path for file in record.files}
+    return declared.Contents(paths, record.entry, (folder / FILES).joinpath)
+
+
+def _against_declared(folder: Path, record: Record) -> Iterator[Flaw]:
+    contents = contents_of(folder, record)
+    for claim in declared.claims_at_hand(contents):
+        try:
+            declared.check(claim, contents)
+        except InvalidModel:
+            yield Flaw(claim.path, f"differs from its checksum in {claim.origin!r}")
+
+
+def _against_store(path: Path, file: File, root: RemoteSource) -> FileDigest:
+    try:
+        checksum = (listed := root.listed_checksum(file)) or root.checksum(file)
+        own, *actual = digests(pieces_of(path), [SHA256, *([checksum.method] if checksum else [])])
+        if listed and actual != [listed.digest] and (checksum := root.checksum(file)) != listed:
+            actual = digests(pieces_of(path), [checksum.method]) if checksum else []
+        if checksum and actual == [checksum.digest]:
+            return FileDigest(own, checksum.origin, checksum.method.algorithm)
+        if checksum and _is_disproved(own, checksum, file, root):
+            raise ChecksumMismatch(
+                f"differs from its {checksum.origin} ({checksum.method.algorithm})"
+            )
+        return FileDigest(own)
+    except Interrupted:
+        raise
+    except UpstreamError:  # The object is gone or replaced, or we may not see its checksums.
+        return FileDigest(*digests(pieces_of(path), [SHA256]))
+
+
+def _is_disproved(own: str, checksum: Checksum, file: File, root: RemoteSource) -> bool:
+    """What only looks like a checksum must refuse no good file, so a second reading decides."""
+    return checksum.certain or digests(root.read(file, 0, file.size), [SHA256]) != [own]
