@@ -13,6 +13,8 @@ def pytest_addoption(parser):
     parser.addoption(
         "--minio", help="MinIO's program: run the S3 tests on it, and the outside ones"
     )
+    parser.addoption("--kills", type=int, default=24, help="how long the chaos test runs")
+    parser.addoption("--seed", type=int, default=1, help="for the chaos test's choices")
 
 
 def pytest_configure(config):
@@ -61,8 +63,8 @@ def repository(request, bucket, tmp_path):
 def serve(tmp_path):
     started = []
 
-    def start(*flags, env=None, cache=None):
-        started.append(Sidecar(flags, cache or tmp_path / f"cache{len(started)}", env))
+    def start(*flags, env=None, cache=None, wrapper=()):
+        started.append(Sidecar(flags, cache or tmp_path / f"cache{len(started)}", env, wrapper))
         return started[-1].start()
 
     yield start

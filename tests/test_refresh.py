@@ -167,7 +167,3 @@ def test_files_deleted_behind_its_back_come_again(sidecar, bucket):
     (sidecar.path("m") / "a").unlink()
     assert not sidecar.client.refresh("m")["changed"]
     assert read(sidecar.path("m")) == files
-
-    sidecar.cache.rename(sidecar.cache.with_name("gone"))  # At one stroke, as it is still writing.
-    assert "restart the sidecar" in sidecar.load("m").message
-    assert "was deleted" in sidecar.ask("GET", "/healthz").message

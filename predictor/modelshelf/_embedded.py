@@ -39,6 +39,7 @@ from modelshelf_sidecar.contract.owner import (
     STARTED,
     Owner,
     default_cache_dir,
+    lacks_flock,
     read_owner,
 )
 from modelshelf_sidecar.contract.sizes import format_size, parse_size
@@ -231,7 +232,11 @@ def _join(folder: Path) -> int:
         raise BadRequest(
             f"cannot use {folder} as the cache folder: {error.strerror}; choose another cache_dir"
         ) from None
-    fcntl.flock(descriptor, fcntl.LOCK_SH)  # Waits while an earlier sidecar winds down.
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH)  # Waits while an earlier sidecar winds down.
+    except OSError as error:
+        os.close(descriptor)
+        raise lacks_flock(folder, error.strerror) from None
     return descriptor
 
 

@@ -4,13 +4,16 @@ import asyncio
 import threading
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from .contract.digest import digest
 from .contract.errors import UpstreamError
-from .download import MIN_RANGE, RANGES_AT_ONCE, Download, Lane
+from .download import MIN_RANGE, Download
+from .lane import RANGES_AT_ONCE, Lane
 from .sources.base import File, Source
+from .store.partial import progress
 from .tasks import Flights, for_each, together
 
 
@@ -32,6 +35,7 @@ class Blobs:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._whole: set[str] = set()
+        self._begun: set[str] = set()  # by an earlier sidecar
         self._spoiled: set[str] = set()  # They stay on the ledger while any snapshot has them.
         self._downloads: Flights[str, None] = Flights()
         # More than the lanes ever use at once. Threads start only when they are needed.
@@ -44,28 +48,31 @@ class Blobs:
         return key in self._whole
 
     def key_for(self, content_key: str) -> str:
-        while content_key in self._spoiled:
-            content_key = digest(content_key)
-        return content_key
+        """A spoiled blob's content goes under another key, and is found there afterwards."""
+        key = content_key
+        while key in self._spoiled or (key not in self._whole and digest(key) in self._whole):
+            key = digest(key)
+        return key
 
     def is_spoiled(self, key: str) -> bool:
         return key in self._spoiled
 
     def spoil(self, key: str) -> None:
         """No later snapshot is to share it."""
-        self._spoiled.add(key)
+        if key in self._whole:
+            self._spoiled.add(key)
 
     def spoil_lost(self, sizes: Mapping[str, int]) -> None:
         """Those that someone has deleted or cut short."""
         for key in self._whole.intersection(sizes):
-            try:
-                if (self._folder / key).stat().st_size != sizes[key]:
-                    self.spoil(key)
-            except FileNotFoundError:
-                self._whole.discard(key)
+            with suppress(FileNotFoundError):
+                if (self._folder / key).stat().st_size == sizes[key]:
+                    continue
+            self.spoil(key)
 
-    def recovered(self, keys: Iterable[str]) -> None:
-        self._whole.update(keys)
+    def recovered(self, whole: Iterable[str], begun: Iterable[str] = ()) -> None:
+        self._whole.update(whole)
+        self._begun.update(begun)
 
     async def fetch(self, source: Source, files: Mapping[str, File], meter: Meter) -> None:
         """Makes these blobs whole. The caller has reserved their space."""
@@ -74,7 +81,11 @@ class Blobs:
 
         async def download(key: str, lane: Lane) -> None:
             own.add(key)
-            await Download(source, files[key], self._folder / key, meter.add).run(lane)
+            file, target, done = files[key], self._folder / key, {}
+            if key in self._begun:
+                self._begun.remove(key)
+                done = await asyncio.to_thread(progress, target, file.size)
+            await Download(source, file, target, meter.add, done).run(lane)
             self._whole.add(key)
 
         async def fetch_one(lane: Lane, key: str) -> None:
@@ -96,7 +107,11 @@ class Blobs:
         await self._downloads.cancel(keys)
         self._whole.difference_update(keys)
         self._spoiled.difference_update(keys)
+        self._begun.difference_update(keys)
         await asyncio.to_thread(self._unlink, keys)
+
+    async def stop(self) -> None:
+        await self._downloads.cancel()
 
     def _unlink(self, keys: Iterable[str]) -> None:
         for key in keys:

@@ -7,7 +7,7 @@ in a thread, and their bytes count until they are gone.
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from .blobs import Blobs
 from .contract.errors import BadRequest, ModelInUse
@@ -20,6 +20,7 @@ from .store import snapshots as disk
 from .store.blocks import Blocks
 from .store.folder import CacheFolder
 from .store.recovery import Found
+from .store.unfinished import Unfinished
 from .store.writeback import Writeback
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,8 @@ class Cache:
         self.ledger = Ledger(budget=0)
         self.writeback = Writeback()
         self.evictions = 0
-        self._folder, self._inventory, self._blobs = folder, inventory, blobs
+        self.unfinished: set[str] = set()  # the owners of what an earlier sidecar had begun
+        self.folder, self._inventory, self._blobs = folder, inventory, blobs
         self._fresh_seconds = fresh_seconds
         self._order = LeastRecentlyUsed()
         # Keeps a newcomer from counting on a blob that is on its way out.
@@ -58,7 +60,7 @@ class Cache:
             larger = "give --disk-budget a larger size, with its unit, such as 20GiB"
             raise BadRequest(
                 f"a disk budget of {format_size(self.ledger.budget)} does not hold the cache's own "
-                f"records: {larger if size else f'free some space for {self._folder.root}'}"
+                f"records: {larger if size else f'free some space for {self.folder.root}'}"
             )
         if self.ledger.budget > available:
             log.warning("the volume has only %s for the cache's budget", format_size(available))
@@ -82,6 +84,19 @@ class Cache:
             self._blobs.recovered(file.blob for file in record.files if file.blob)
             self.admit(snapshot, found.marks)
         return snapshot
+
+    def readmit_unfinished(self, fetch: Unfinished) -> None:
+        costs = fetch.record.costs(fetch.id, self.blocks)
+        kept = {fetch.id, *fetch.whole, *fetch.begun}
+        self.ledger.claim(fetch.id, {item: costs[item] for item in kept})
+        self._blobs.recovered(fetch.whole, fetch.begun)
+        self.unfinished.add(fetch.id)
+
+    async def drop_unfinished(self, owners: Iterable[str]) -> None:
+        """The caller holds `deleting`."""
+        dropped = self.unfinished.intersection(owners)
+        self.unfinished -= dropped
+        await self._delete(list(dropped))
 
     def use(self, snapshot: Snapshot) -> None:
         snapshot.fresh_until = time.monotonic() + self._fresh_seconds
@@ -110,6 +125,7 @@ class Cache:
 
     async def evict(self, what: str, snapshots: Sequence[Snapshot]) -> list[Snapshot]:
         """Removes all of these or, if one is held, none."""
+        self.folder.restore()
         async with self.deleting:
             present = list(filter(self._inventory.has, snapshots))
             for snapshot in present:
@@ -124,6 +140,8 @@ class Cache:
             now = time.monotonic()
             stale = [snapshot for snapshot in self._inventory.stale if snapshot.fresh_until <= now]
             await self.remove(stale, "as its source has moved on")
+            if self.ledger.shortfall({}) > 0:
+                await self.drop_unfinished(self.unfinished)
             if (short := self.ledger.shortfall({})) > 0:
                 victims = self.victims(short, self._inventory.is_idle)
                 everything = [self._inventory.snapshots[key] for key in self._order]
@@ -145,7 +163,7 @@ class Cache:
         if not (self._inventory.has(snapshot) and self._inventory.is_idle(snapshot)):
             return False
         if snapshot.folder:
-            if not disk.retire(self._folder, snapshot.folder):
+            if not disk.retire(self.folder, snapshot.folder):
                 return False
             self._order.forget(snapshot.id)
             self.writeback.forget(snapshot.folder)
@@ -167,4 +185,4 @@ class Cache:
 
     def _delete_staged(self, owners: Sequence[str]) -> None:
         for owner in owners:
-            disk.delete(self._folder.staging / owner)
+            disk.delete(self.folder.staging / owner)

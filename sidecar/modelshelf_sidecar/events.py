@@ -4,6 +4,9 @@ import asyncio
 from collections.abc import AsyncGenerator, Mapping
 from typing import Literal, NamedTuple
 
+from .contract.errors import ModelNotReady
+
+MAX_LISTENERS = 4096
 _MAX_BEHIND = 10_000
 _QUIET_SECONDS = 1
 
@@ -26,6 +29,8 @@ class Events:
 
     async def listen(self) -> AsyncGenerator[Event | None, None]:
         """Gives None at once and then in each quiet second: only a write shows who has left."""
+        if len(self._queues) >= MAX_LISTENERS:
+            raise ModelNotReady(f"{MAX_LISTENERS:,} streams are open, the limit: close one first")
         queue: asyncio.Queue[Event | None] = asyncio.Queue()
         self._queues.add(queue)
         try:

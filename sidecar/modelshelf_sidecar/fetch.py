@@ -26,8 +26,10 @@ from .snapshot import Snapshot
 from .sources.base import Changed, RemoteSource
 from .sources.local import reading
 from .store.folder import CacheFolder
+from .store.partial import RESUMABLE_BYTES
 from .store.record import Record, StoredFile, this_boot
 from .store.snapshots import lacks_files, publish
+from .store.unfinished import note_fetch
 from .tasks import Flights
 
 log = logging.getLogger(__name__)
@@ -87,6 +89,7 @@ class Fetcher:
 
     async def stop(self) -> None:
         await self._flights.cancel()
+        await self._blobs.stop()
 
     async def _check_files(self, snapshot: Snapshot, revision: Revision) -> None:
         if snapshot.folder is None:
@@ -100,6 +103,8 @@ class Fetcher:
         earlier = self._failures.get(name, {}).pop(revision.digest, None)
         try:
             return await self._fetch(name, revision, replacing)
+        except FileNotFoundError:
+            raise Changed("someone keeps deleting files in the cache folder: stop that") from None
         except UpstreamError as error:
             if not isinstance(error, Changed):  # Each try may evict others, and all for nothing.
                 known = self._failures.setdefault(name, Recent(100))
@@ -113,13 +118,16 @@ class Fetcher:
         began, what = time.monotonic(), f"{name!r} version {revision.version}"
         record = await asyncio.to_thread(_record, name, revision, self._blobs)
         costs = await asyncio.to_thread(record.costs, snapshot_id, self._cache.blocks)
-        self._room.check_fits(newcomer := Newcomer(what, snapshot_id, costs, replacing))
         files = {s.blob: f for s, f in zip(record.files, revision.files, strict=True) if s.blob}
         to_fetch = sum(file.size for key, file in files.items() if key not in self._blobs)
+        newcomer = Newcomer(what, snapshot_id, costs, replacing, to_fetch >= RESUMABLE_BYTES)
+        self._room.check_fits(newcomer)
         slots = self._small_slots if to_fetch <= SMALL_MODEL_BYTES else self._large_slots
 
         with self._shown(name, revision, already_here=revision.size - to_fetch) as meter:
             async with slots, self._room.reservation(newcomer):
+                if newcomer.resumable:
+                    note_fetch(self._folder, snapshot_id, record)
                 await self._blobs.fetch(revision.root, files, meter)
                 await self._check(revision, record, replacing)
                 folder = await asyncio.to_thread(

@@ -3,7 +3,7 @@
 import json
 import posixpath
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from .contract.errors import InvalidModel
@@ -81,18 +81,22 @@ def check_not_pointer(path: str, start: bytes) -> None:
 
 def missing_file(paths: Collection[str]) -> str | None:
     """A file that the names of the others show must be there too."""
-    needed: set[str] = set()
+    # Lazily, since a name can claim 99,999 shards.
+    return next((path for path in _implied_files(paths) if path not in paths), None)
+
+
+def _implied_files(paths: Collection[str]) -> Iterator[str]:
     if detect(paths) == "savedmodel":
-        shards = {int(m[1]) for m in map(_VARIABLE_SHARD.fullmatch, paths) if m} or {1}
-        needed |= {"saved_model.pb", "variables/variables.index"}
-        needed |= {f"variables/variables.data-{i:05}-of-{n:05}" for n in shards for i in range(n)}
-    for stem, count in {m.groups() for m in map(_WEIGHT_SHARD.fullmatch, paths) if m}:
+        yield "saved_model.pb"
+        for n in sorted({int(m[1]) for m in map(_VARIABLE_SHARD.fullmatch, paths) if m} or {1}):
+            yield from (f"variables/variables.data-{i:05}-of-{n:05}" for i in range(n))
+        yield "variables/variables.index"
+    for stem, count in sorted({m.groups() for m in map(_WEIGHT_SHARD.fullmatch, paths) if m}):
         # transformers counts shards from 1, and some other writers from 0.
         first = 0 if f"{stem}-00000-of-{count}.safetensors" in paths else 1
-        needed |= {f"{stem}-{first + i:05}-of-{count}.safetensors" for i in range(int(count))}
+        yield from (f"{stem}-{first + i:05}-of-{count}.safetensors" for i in range(int(count)))
         if stem == "model":
-            needed.add("model.safetensors.index.json")
-    return min(needed.difference(paths), default=None)
+            yield "model.safetensors.index.json"
 
 
 def check_contents(folder: Path, paths: Collection[str]) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import secrets
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -63,7 +64,8 @@ class Leases:
     def renew(self, lease_id: str, seconds: float) -> TimedLease:
         old = self._find(lease_id)
         new = replace(old, expires_ms=_from_now(seconds))
-        os.rename(self._folder.holds / old.file_name, self._folder.holds / new.file_name)
+        with suppress(FileNotFoundError):  # Then `write_again` is about to run.
+            os.rename(self._folder.holds / old.file_name, self._folder.holds / new.file_name)
         self._timers[lease_id].cancel()
         self._schedule(new)
         return new.answer()
@@ -76,6 +78,11 @@ class Leases:
         (self._folder.holds / lease.file_name).unlink(missing_ok=True)
         self._cache.release(lease_id)
         return replace(lease, expires_ms=_from_now(0)).answer()
+
+    def write_again(self) -> None:
+        for lease in self._leases.values():
+            if not (path := self._folder.holds / lease.file_name).exists():
+                path.touch(0o444)
 
     def stop(self) -> None:
         for timer in self._timers.values():
@@ -110,6 +117,7 @@ class Pins:
     def __init__(self, folder: CacheFolder, inventory: Inventory, cache: Cache, room: Room) -> None:
         self._folder, self._inventory, self._cache, self._room = folder, inventory, cache, room
         self._changing = asyncio.Lock()
+        self._pins: dict[str, Pin] = {}
 
     def recover(self) -> list[Pin]:
         pins = []
@@ -123,7 +131,7 @@ class Pins:
                 (self._folder.holds / file).unlink()
             else:
                 self._cache.ledger.claim(file, self._costs(pin))
-                self._inventory.pinned.add(pin.name)
+                self._begin(pin)
         return pins
 
     async def add(self, pin: Pin) -> None:
@@ -132,15 +140,25 @@ class Pins:
             if pin.name not in self._inventory.pinned:
                 async with self._room.reservation(newcomer):
                     await asyncio.to_thread(self._write, pin)
-                self._inventory.pinned.add(pin.name)
+                self._begin(pin)
 
     async def remove(self, name: str) -> None:
         # Not under the lock: a pin that waits for room may be waiting for just this.
         if name in self._inventory.pinned:
             (self._folder.holds / _pin_file(name)).unlink(missing_ok=True)
             self._inventory.pinned.remove(name)
+            del self._pins[name]
             self._cache.release(_pin_file(name))
             await asyncio.to_thread(sync, self._folder.holds)
+
+    def write_again(self) -> None:
+        for pin in self._pins.values():
+            if not (self._folder.holds / _pin_file(pin.name)).exists():
+                self._write(pin)
+
+    def _begin(self, pin: Pin) -> None:
+        self._pins[pin.name] = pin
+        self._inventory.pinned.add(pin.name)
 
     def _costs(self, pin: Pin) -> dict[str, int]:
         return {_pin_file(pin.name): self._cache.blocks.file(len(pin.encode())) + ENTRY}

@@ -4,10 +4,13 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import chain, islice
+from typing import TypeVar
 
 from .contract.errors import InvalidModel
 from .contract.names import version_number
 from .sources.base import File, Folder, RemoteSource, Source
+
+T = TypeVar("T")
 
 MAX_FILES = 100_000
 _ONE_PAGE = 1000
@@ -49,7 +52,7 @@ class _LazyListing(Listing):
     def __init__(self, source: Source, seen: Iterable[File] = ()) -> None:
         self._source, self._seen = source, seen
         self._below: dict[str, list[File]] = {}
-        entries = list(source.entries())
+        entries = _within_limit(source.entries(), source)
         self.files = [entry for entry in entries if isinstance(entry, File)]
         self.folders = [entry.path for entry in entries if isinstance(entry, Folder)]
         if not isinstance(source, RemoteSource):  # Remotely, this would cost a request for each.
@@ -67,12 +70,7 @@ class _LazyListing(Listing):
     def below(self, folder: str) -> list[File]:
         if folder not in self._below:
             place = self._source.child(folder) if folder else self._source
-            files = list(islice(place.walk(), MAX_FILES + 1))
-            if len(files) > MAX_FILES:
-                raise InvalidModel(
-                    f"{place} has over {MAX_FILES:,} files, the most that a model may have: "
-                    "check that it is a model, and not a folder above one"
-                )
+            files = _within_limit(place.walk(), place)
             prefix = folder and f"{folder}/"
             self._below[folder] = [file._replace(path=prefix + file.path) for file in files]
         return self._below[folder]
@@ -84,6 +82,15 @@ def list_folder(source: Source) -> Listing:
     # Most models fit in one page with all their versions, and then that is the only request.
     first = list(islice(source.walk(), _ONE_PAGE))
     return WholeListing(first) if len(first) < _ONE_PAGE else _LazyListing(source, first)
+
+
+def _within_limit(entries: Iterable[T], place: Source) -> list[T]:
+    if len(listed := list(islice(entries, MAX_FILES + 1))) > MAX_FILES:
+        raise InvalidModel(
+            f"{place} has over {MAX_FILES:,} files, the most that a model may have: "
+            "check that it is a model, and not a folder above one"
+        )
+    return listed
 
 
 def _any_visible(files: Iterable[File]) -> bool:

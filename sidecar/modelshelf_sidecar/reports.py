@@ -49,13 +49,19 @@ class Reports:
         if not ask_source and (known or name in shelf.fetcher.running):
             status = self._status(name)
         else:
-            status = await self._status_at_source(name)
-        snapshots = list((shelf.resolver.model(name) or Model()).snapshots)
-        for shown, snapshot in zip(status["snapshots"], snapshots, strict=True):
-            shown["checked"] = await asyncio.to_thread(checked, snapshot)
+            status = await shelf.resolver.run(object(), lambda: self._status_at_source(name))
+        here = {(s.revision, s.path): s for s in (shelf.resolver.model(name) or Model()).snapshots}
+        for shown in status["snapshots"]:
+            snapshot = here.get((shown["revision"], shown["path"]))
+            shown["checked"] = await asyncio.to_thread(checked, snapshot) if snapshot else []
         return status
 
     async def page(self, everything: bool, after: str, limit: int) -> ModelPage:
+        if everything:  # It waits for the source, so it counts against the limit on those that do.
+            return await self._shelf.resolver.run(object(), lambda: self._page(True, after, limit))
+        return await self._page(False, after, limit)
+
+    async def _page(self, everything: bool, after: str, limit: int) -> ModelPage:
         names, notice = await self._all_names(after) if everything else (self._known_names(), None)
         start = bisect_right(names, after)
         wanted = names[start : start + limit]

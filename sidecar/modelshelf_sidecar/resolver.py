@@ -28,7 +28,7 @@ from .revision import Revision
 from .snapshot import Snapshot
 from .sources.base import Changed
 from .sources.retry import pauses
-from .store.folder import explained_disk_errors
+from .store.volume import explained_disk_errors
 from .tasks import Flights
 
 log = logging.getLogger(__name__)

@@ -30,6 +30,7 @@ class Newcomer:
     owner: str
     costs: Costs
     replacing: Snapshot | None = None  # which is to stay while the newcomer is written
+    resumable: bool = False  # what it has written stays when the sidecar stops
     since: float = field(default_factory=time.monotonic)
     waited_for: set[Snapshot] = field(default_factory=set)
     old_reports: dict[str, dict[str, bool]] | None = None
@@ -66,6 +67,7 @@ class Room:
     async def reservation(self, newcomer: Newcomer) -> AsyncIterator[None]:
         """Space to write in. The owner keeps it if the block ends well, else it is refunded."""
         owner, costs, added = newcomer.owner, newcomer.costs, 0
+        self._cache.folder.restore()
         with ExitStack() as stack:
             try:
                 if costs.keys() == {owner} and self._ledger.shortfall(costs) <= 0:
@@ -77,8 +79,9 @@ class Room:
                         added = await self._make_room(newcomer)
                 self._reserved += added
                 yield
-            except BaseException:
-                await self._cache.refund(owner)
+            except BaseException as error:
+                if not (newcomer.resumable and isinstance(error, asyncio.CancelledError)):
+                    await self._cache.refund(owner)
                 raise
             finally:
                 self._reserved -= added
@@ -89,17 +92,28 @@ class Room:
             async with cache.deleting:
                 began = time.monotonic()
                 ledger.claim_present(newcomer.owner, newcomer.costs)
+                await cache.drop_unfinished(self._taken_over_by(newcomer))
                 if (short := ledger.shortfall(newcomer.costs)) <= 0:
                     return ledger.claim(newcomer.owner, newcomer.costs)
                 if victims := cache.victims(short, self._inventory.is_idle):
                     if (pause := _time_to_lock(newcomer, victims)) <= 0:
                         await cache.remove(victims, f"to make room for {newcomer.what}")
+                elif cache.unfinished:
+                    await cache.drop_unfinished(cache.unfinished)
+                    continue
                 else:
                     self._check_patience(newcomer)
                     self._ask_predictors(newcomer, short)
                     # Looking takes a system call for each snapshot, and hits must have the loop.
                     pause = max(_LOOK_AGAIN_SECONDS, 20 * (time.monotonic() - began))
             await asyncio.sleep(pause)
+
+    def _taken_over_by(self, newcomer: Newcomer) -> list[str]:
+        return [
+            owner
+            for owner in self._cache.unfinished
+            if self._ledger.costs_of(owner).keys() - newcomer.costs.keys() == {owner}
+        ]
 
     def _check_patience(self, newcomer: Newcomer) -> None:
         waited = time.monotonic() - newcomer.since

@@ -25,7 +25,8 @@ from .poller import Polling
 from .reports import Reports
 from .shelf import Patience, Shelf
 from .sources import open_source
-from .store.folder import CacheFolder, explained_disk_errors, unlink_if_same
+from .store.folder import CacheFolder, unlink_if_same
+from .store.volume import explained_disk_errors
 from .tasks import cancel
 from .web.app import main_app, ops_app
 from .web.guard import Guard
@@ -34,6 +35,7 @@ from .web.routes import Service
 log = logging.getLogger(__name__)
 
 _GOODBYE_SECONDS = 2
+_SOCKET_CHECK_SECONDS = 0.5
 
 
 def serve(
@@ -89,11 +91,12 @@ async def _serve(settings: Settings, embedded: str | None, on_start: Callable[[]
             log.info("serving the models in %s", open_source(settings.models).key)
         log.info("listening on %s, with %s in %s", address, format_size(budget), folder.root)
 
-        if embedded is not None:
+        chores = [asyncio.create_task(_warm_up(service, settings.preload))]
+        if embedded is not None and isinstance(address, UnixAddress):
             _when_unused(folder.root, stopping)
-        warming = asyncio.create_task(_warm_up(service, settings.preload))
+            chores.append(asyncio.create_task(_when_unreachable(address, stopping)))
         await stopping.wait()
-        await cancel([warming])
+        await cancel(chores)
     log.info("stopped")
 
 
@@ -134,6 +137,15 @@ def _refuse_live_socket(address: UnixAddress) -> None:
     with socket.socket(socket.AF_UNIX) as probe:
         if probe.connect_ex(str(address.path)) == 0:
             raise OSError("another server listens there")
+
+
+async def _when_unreachable(address: UnixAddress, stopping: asyncio.Event) -> None:
+    """Its socket goes when the folder is deleted, and the predictors then start another."""
+    with suppress(OSError):
+        made = address.path.stat()
+        while os.path.samestat(made, address.path.stat()):
+            await asyncio.sleep(_SOCKET_CHECK_SECONDS)
+    stopping.set()
 
 
 def _when_unused(root: Path, stopping: asyncio.Event) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,7 +14,7 @@ from .catalog import Catalog
 from .contract.errors import ModelNotFound, ModelNotReady, ModelShelfError, UpstreamError
 from .contract.sizes import Size
 from .contract.wire import Loaded, Refreshed, Verified
-from .events import Events
+from .events import Event, Events
 from .fetch import Fetcher
 from .holds import Leases, Pin, Pins
 from .inventory import Inventory
@@ -25,7 +26,8 @@ from .room import Room
 from .snapshot import Snapshot
 from .store.folder import CacheFolder
 from .store.recovery import recover
-from .store.snapshots import LOCK
+from .store.snapshots import LOCK, lacks_files
+from .store.unfinished import Unfinished
 from .tasks import cancel, for_each
 
 log = logging.getLogger(__name__)
@@ -69,20 +71,22 @@ class Shelf:
 
     async def start(self, budget: Size | None) -> None:
         """Takes up what the folder holds, without waiting for any source."""
-        names = []
-        for found in await asyncio.to_thread(recover, self.folder):
+        snapshots, unfinished = await asyncio.to_thread(recover, self.folder)
+        for found in snapshots:
             snapshot = self.cache.readmit(found)
             if found.unread:
                 self.audit.add(snapshot)
-            names.append((found.record.name, found.record.source))
+        for fetch in unfinished:
+            self.cache.readmit_unfinished(fetch)
         self.leases.recover()
+        names = [(found.record.name, found.record.source) for found in snapshots]
         for name, source in (*names, *self.pins.recover()):
             if self.catalog.leads_to(name, source):
                 self.inventory.name(name, source)
-        lost = [name for name in self.inventory.pinned if not self.resolver.serving(name, None)]
         self.cache.set_budget(budget)
         await self.cache.tidy()
-        self._chores += map(asyncio.create_task, (self._keep_tidy(), self.preload(lost)))
+        chores = self._keep_tidy(), self._fetch_lost_pins(), *map(self._resume, unfinished)
+        self._chores += map(asyncio.create_task, chores)
 
     async def stop(self) -> None:
         self.leases.stop()
@@ -174,10 +178,41 @@ class Shelf:
                 f"{name!r} was not ready within {timeout:g} s; the fetch goes on, so ask again"
             ) from None
 
+    async def _fetch_lost_pins(self) -> None:
+        await self.preload([n for n in self.inventory.pinned if not self.resolver.serving(n, None)])
+
+    async def _resume(self, fetch: Unfinished) -> None:
+        name, version = fetch.record.name, fetch.record.version
+        if self.catalog.leads_to(name, fetch.record.source):
+            with suppress(ModelShelfError):
+                await self.resolver.run(fetch.id, lambda: self.resolver.resolve(name, version))
+        async with self.cache.deleting:
+            await self.cache.drop_unfinished([fetch.id])
+
     async def _keep_tidy(self) -> None:
+        losses, complaint = self.folder.losses, ""
         while True:
             await asyncio.sleep(_TIDY_SECONDS)
+            if not self.folder.is_whole():
+                await asyncio.sleep(_TIDY_SECONDS)  # Whoever is deleting it would trip over us.
             try:
+                self.folder.restore()
+                if losses != (now := self.folder.losses):
+                    await self._take_stock()
+                    losses = now
                 await self.cache.tidy()
-            except OSError as error:
-                log.warning("cannot tidy the cache folder: %s", error)
+            except (OSError, ModelShelfError) as error:
+                if complaint != (complaint := str(error)):
+                    log.warning("cannot tidy the cache folder: %s", error)
+
+    async def _take_stock(self) -> None:
+        log.warning("the cache folder was deleted, wholly or in part, and is made anew")
+        self.leases.write_again()
+        self.pins.write_again()
+        snapshots = list(self.inventory.snapshots.values())
+        gone = (s for s in snapshots if s.folder and lacks_files(s.folder, ()))
+        for snapshot in await asyncio.to_thread(lambda: list(gone)):
+            self.inventory.condemn(snapshot)
+        self.events.publish(Event("report", {}))
+        self._chores = [chore for chore in self._chores if not chore.done()]
+        self._chores.append(asyncio.create_task(self._fetch_lost_pins()))

@@ -38,15 +38,16 @@ class Reply:
 
 
 class Sidecar:
-    def __init__(self, flags, cache, env=None):
+    def __init__(self, flags, cache, env=None, wrapper=()):
+        self._wrapper = wrapper
         self.flags, self.cache, self.env = [str(flag) for flag in flags], cache, env or {}
         self._log, self.port = cache.with_name(f"{cache.name}.log"), 0
 
     def launch(self):
-        listen = f"127.0.0.1:{self.port}"
+        flags = "--cache-dir", self.cache, "--listen", f"127.0.0.1:{self.port}", *self.flags
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [COMMAND, "serve", "--cache-dir", self.cache, "--listen", listen, *self.flags],
+                [*self._wrapper, COMMAND, "serve", *flags],
                 env=environment(self.env),
                 stderr=log,
             )
@@ -131,6 +132,15 @@ class Sidecar:
         """Files of a fetch that did not finish."""
         unlinked = [blob for blob in (self.cache / "blobs").iterdir() if blob.stat().st_nlink == 1]
         return [*(self.cache / "staging").iterdir(), *unlinked]
+
+    def is_tidy(self):
+        """No reservation, no file of an unfinished fetch, and no descriptor of any model's file."""
+        try:
+            links = map(os.readlink, Path(f"/proc/{self.process.pid}/fd").glob("*"))
+            opened = [path for path in links if re.search("/(blobs|staging)/", path)]
+            return not (opened or self.leftovers() or self.client.stats()["disk"]["reserved"])
+        except FileNotFoundError:
+            return False
 
     def allocated(self):
         """With the sidecar frozen, so that the walk sees one moment."""

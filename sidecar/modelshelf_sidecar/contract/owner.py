@@ -6,6 +6,8 @@ from typing import TypedDict
 
 import platformdirs
 
+from .errors import BadRequest
+
 OWNER_FILE = "owner.json"
 SOCKET_FILE = "sidecar.sock"
 STARTED = "started"  # what an embedded sidecar prints for the process that starts it
@@ -26,6 +28,13 @@ def read_owner(cache_dir: Path) -> Owner | None:
     except (OSError, ValueError):
         return None
     return owner if isinstance(owner, dict) and owner.keys() >= Owner.__required_keys__ else None
+
+
+def lacks_flock(cache_dir: Path, sign: str | None) -> BadRequest:
+    return BadRequest(
+        f"flock does not work on the volume of {cache_dir} ({sign}), and without it a model in use "
+        "could be evicted: choose a cache folder on a local disk"
+    )
 
 
 def default_cache_dir(name: str) -> Path:

@@ -57,4 +57,7 @@ class Blocks:
 
 
 def _allocated(path: os.PathLike[str]) -> int:
-    return os.stat(path).st_blocks * 512
+    try:
+        return os.stat(path).st_blocks * 512
+    except FileNotFoundError:  # The cache folder has been deleted, and is yet to be restored.
+        return 0

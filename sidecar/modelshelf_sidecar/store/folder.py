@@ -1,17 +1,16 @@
 """Taking a cache folder as our own, and only if all that it holds is ours."""
 
-import errno
 import fcntl
 import json
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from ..contract.digest import ID_LENGTH
-from ..contract.errors import BadRequest, CacheFull, ModelInUse, ModelShelfError
-from ..contract.owner import OWNER_FILE, SOCKET_FILE, Owner, read_owner
+from ..contract.errors import BadRequest, ModelInUse, ModelShelfError
+from ..contract.owner import OWNER_FILE, SOCKET_FILE, Owner, lacks_flock, read_owner
+from .volume import VOLUME_FULL, check_volume
 
 FORMAT = 1
 FORMAT_FILE = "modelshelf.json"
@@ -23,7 +22,6 @@ _OUR_NAMES = {
     "staging": re.compile(_ID),
     "holds": re.compile(rf"pin\.{_ID}|lease\.[0-9a-f]+\.{_ID}\.\d+"),
 }
-_VOLUME_FULL = (errno.ENOSPC, errno.EDQUOT)
 _NOBODYS = {"lost+found", ".DS_Store"}
 
 
@@ -35,29 +33,32 @@ class CacheFolder:
         self.staging = self.root / "staging"
         self.holds = self.root / "holds"
         self._ownership: int | None = None
+        self._owner: Owner | None = None
         self._note: os.stat_result | None = None
+        self.losses = 0  # how often it has been restored
 
-    def claim(self) -> None:
+    def claim(self, again: bool = False) -> None:
         try:
             make_folder(self.root)
-            self._refuse_foreign_files()
+            self._refuse_foreign_files(again)
             self._ownership = os.open(self.root / FORMAT_FILE, os.O_RDWR | os.O_CREAT, 0o644)
             self._lock(self._ownership)
             self._check_format(self._ownership)
             (self.root / OWNER_FILE).unlink(missing_ok=True)  # that of an owner that crashed
-            for name in _OUR_NAMES:
-                make_folder(self.root / name)
+            self._make_subfolders()
+            check_volume(self.root / FORMAT_FILE, self.staging / ("0" * ID_LENGTH))
         except BaseException as error:
             self._unlock()
             if not isinstance(error, OSError):
                 raise
-            remedy = "choose a folder that this user may write, on a volume with flock"
+            remedy = "choose a folder that this user may write"
             raise BadRequest(
                 f"cannot use {self.root} as the cache folder: {error.strerror}; "
-                f"{'free some space there' if error.errno in _VOLUME_FULL else remedy}"
+                f"{'free some space there' if error.errno in VOLUME_FULL else remedy}"
             ) from None
 
     def announce(self, owner: Owner) -> None:
+        self._owner = owner
         (self.root / OWNER_FILE).write_text(json.dumps(owner))
         self._note = (self.root / OWNER_FILE).stat()
 
@@ -66,28 +67,48 @@ class CacheFolder:
             unlink_if_same(self.root / OWNER_FILE, self._note)
         self._unlock()
 
-    def check_present(self) -> None:
-        try:
-            if self._ownership is None or os.path.samestat(
-                os.fstat(self._ownership), os.stat(self.root / FORMAT_FILE)
-            ):
-                return
-        except OSError:
-            pass
-        raise ModelShelfError(f"the cache folder {self.root} was deleted: restart the sidecar")
+    def is_whole(self) -> bool:
+        return self._is_ours() and all(os.path.isdir(f"{self.root}/{name}") for name in _OUR_NAMES)
+
+    def restore(self) -> None:
+        """Makes the folder anew if someone has deleted it, or parts of it."""
+        if self.is_whole():
+            return
+        if not self._is_ours():
+            self._unlock()
+            try:
+                self.claim(again=True)
+            except ModelShelfError as error:
+                raise ModelShelfError(f"the cache folder was deleted, and now {error}") from None
+            if self._owner:
+                self.announce(self._owner)
+        self._make_subfolders()
+        self.losses += 1
 
     def names_in(self, folder: Path) -> list[str]:
         return [name for name in os.listdir(folder) if _OUR_NAMES[folder.name].fullmatch(name)]
 
-    def _refuse_foreign_files(self) -> None:
+    def _is_ours(self) -> bool:
+        with suppress(OSError):
+            return self._ownership is not None and os.path.samestat(
+                os.fstat(self._ownership), os.stat(self.root / FORMAT_FILE)
+            )
+        return False
+
+    def _make_subfolders(self) -> None:
+        for name in _OUR_NAMES:
+            make_folder(self.root / name)
+
+    def _refuse_foreign_files(self, was_ours: bool) -> None:
         present = set(os.listdir(self.root)) - _NOBODYS
         foreign = present
         # Without our mark nothing is ours, whatever its name: the Hub's cache has `blobs` too.
-        if FORMAT_FILE in present:
+        if FORMAT_FILE in present or was_ours:
             foreign = present - {FORMAT_FILE, OWNER_FILE, SOCKET_FILE, *_OUR_NAMES}
             for folder in present & _OUR_NAMES.keys():
                 others = set(os.listdir(self.root / folder)) - _NOBODYS
                 foreign |= {f"{folder}/{n}" for n in others if not _OUR_NAMES[folder].fullmatch(n)}
+        if FORMAT_FILE in present:
             self._read_format()  # A later format has other names, and deserves its own message.
         if foreign:
             raise BadRequest(
@@ -105,6 +126,8 @@ class CacheFolder:
                 f"another sidecar{who} owns the cache folder {self.root}: "
                 "use that sidecar, stop it, or choose another folder"
             ) from None
+        except OSError as error:
+            raise lacks_flock(self.root, error.strerror) from None
 
     def _check_format(self, descriptor: int) -> None:
         if not self._read_format():
@@ -151,18 +174,3 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-@contextmanager
-def explained_disk_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno in _VOLUME_FULL:
-            raise CacheFull(
-                "the cache folder's volume is full although the budget is not: "
-                "free space there, and keep --disk-budget within what the volume has"
-            ) from error
-        raise ModelShelfError(
-            f"cannot write to the cache folder: {error}; check its volume, and restart the sidecar"
-        ) from error

@@ -12,6 +12,7 @@ from .blocks import ENTRY, Blocks
 from .digests import BYTES_A_FILE
 
 RECORD = "record.json"
+FETCHING = "fetching.json"  # the record of a large fetch, while that runs
 FILES = "files"
 
 

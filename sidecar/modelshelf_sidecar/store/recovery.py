@@ -11,6 +11,7 @@ from .digests import DIGESTS
 from .folder import CacheFolder
 from .record import FILES, Record, read_record, this_boot
 from .snapshots import LOCK, Mark, delete, is_locked
+from .unfinished import Unfinished, clear_staging, find_blobs
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +26,12 @@ class Found:
     unread: bool = False  # its digests are yet to be taken
 
 
-def recover(cache: CacheFolder) -> list[Found]:
-    """The snapshots, the least recently used first. Only the blobs of the whole ones are left."""
-    for name in cache.names_in(cache.staging):
-        delete(cache.staging / name)
+def recover(cache: CacheFolder) -> tuple[list[Found], list[Unfinished]]:
+    """The snapshots, the least recently used first, and the fetches that can go on.
+
+    Only their blobs are left, and none for a damaged snapshot.
+    """
+    unfinished = clear_staging(cache)
     found = []
     blobs: dict[str, int] = {}
     for name in cache.names_in(cache.snapshots):
@@ -45,10 +48,12 @@ def recover(cache: CacheFolder) -> list[Found]:
         except (FileNotFoundError, NotADirectoryError, _Damaged) as error:
             log.warning("%r version %d is not whole: %s", record.name, record.version, error)
             found.append(Found(folder, record, damaged=True))
-    for name in cache.names_in(cache.blobs):
-        if name not in blobs:
-            os.unlink(cache.blobs / name)
-    return sorted(found, key=lambda snapshot: snapshot.used_ns)
+    for fetch in unfinished:
+        find_blobs(cache, fetch, blobs)
+    needed = set(blobs).union(*(fetch.whole | fetch.begun for fetch in unfinished))
+    for name in set(cache.names_in(cache.blobs)) - needed:
+        os.unlink(cache.blobs / name)
+    return sorted(found, key=lambda snapshot: snapshot.used_ns), unfinished
 
 
 class _Damaged(Exception):

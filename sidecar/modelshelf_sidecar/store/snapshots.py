@@ -9,7 +9,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from .folder import CacheFolder, make_folder, sync
-from .record import FILES, RECORD, Record
+from .record import FETCHING, FILES, RECORD, Record
 
 LOCK = "lock"  # Holders flock it, and its modification time is the snapshot's last use.
 
@@ -42,6 +42,7 @@ def publish(
     """Links whole blobs into a staged folder, lets `check` see its files, and renames it."""
     staged, published = cache.staging / snapshot_id, cache.snapshots / snapshot_id
     try:
+        (staged / FETCHING).unlink(missing_ok=True)
         for file in record.files:
             target = staged / FILES / file.path
             make_folder(target.parent)
@@ -95,7 +96,8 @@ def retire(cache: CacheFolder, folder: Path) -> bool:
 
 def delete(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
+        with suppress(FileNotFoundError):  # Someone else is deleting the whole cache.
+            shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
 

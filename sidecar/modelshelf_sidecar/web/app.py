@@ -14,7 +14,7 @@ from aiohttp.typedefs import Handler
 from ..contract.errors import BadRequest, ModelShelfError, status_of
 from ..contract.names import parse_name
 from ..contract.wire import Problem, problem
-from ..store.folder import explained_disk_errors
+from ..store.volume import explained_disk_errors
 from . import openapi
 from .guard import Guard
 from .routes import EVENTS, ROUTES, EventStream, Route, Service

@@ -191,7 +191,7 @@ async def report(service: Service, id: str, body: wire.Report) -> wire.ReportAns
 @route("GET", "/healthz", probe=True)
 async def healthz(service: Service) -> wire.Probe:
     """Answers as long as the sidecar runs and has its cache folder."""
-    service.shelf.folder.check_present()
+    service.shelf.folder.restore()
     return {"status": "ok"}
 
 

@@ -1,0 +1,38 @@
+"""Shares the download threads between the fetches."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Executor
+
+RANGES_AT_ONCE = 32
+
+_LEAST_TURNS = 4
+
+
+class Lane:
+    """One fetch's turns at the threads.
+
+    The fetches in a lane divide RANGES_AT_ONCE between them, but each has a few turns whatever the
+    others hold, so a stalled one stops nobody else.
+    """
+
+    def __init__(self, threads: Executor, sharers: set["Lane"]) -> None:
+        self._threads, self._sharers = threads, sharers
+        self._running = 0
+        self._next = asyncio.Lock()
+        self._one_ended = asyncio.Event()
+
+    async def run(self, work: Callable[[], None]) -> None:
+        async with self._next:
+            while self._running >= max(RANGES_AT_ONCE // max(len(self._sharers), 1), _LEAST_TURNS):
+                self._one_ended.clear()
+                await self._one_ended.wait()
+        self._running += 1
+        self._sharers.add(self)
+        try:
+            await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        finally:
+            self._running -= 1
+            if not self._running:
+                self._sharers.remove(self)
+            self._one_ended.set()
