@@ -80,6 +80,33 @@ def test_a_bad_file_is_told_why(from_file, text, cause):
         from_file(text)
 
 
+@pytest.mark.parametrize(
+    ("seconds", "spellings"),
+    [
+        (90, ["90", "90s", "1.5m", "1m30s", "1 min 30 sec", "90 Seconds", "90000ms"]),
+        (3600, ["1h", "1 hour", "60M"]),
+        (0.5, [".5", "0.5s"]),
+        (0, ["0", "0s", "off", "Never"]),
+    ],
+)
+def test_the_refresh_interval_as_people_write_it(from_file, seconds, spellings):
+    for text in spellings:
+        assert from_file(f"{CLEAN}refresh_interval: {text}").refresh_interval == seconds
+
+
+@pytest.mark.parametrize(
+    ("setting", "values"),
+    [
+        ("refresh_interval", ["soon", "-1", "1,5s", "1:30", "5 mo", "1ms", "nan", "1m30", "1.2.3"]),
+        ("poll_rate", ["0", "-1", "inf", "5/m", "0,5"]),
+    ],
+)
+def test_what_is_no_interval_or_rate(from_file, setting, values):
+    for value in values:
+        with pytest.raises(BadRequest, match=f"{setting}: '{value}' is"):
+            from_file(f"{CLEAN}{setting}: {value}")
+
+
 def test_a_flag_beats_a_variable_and_that_beats_the_file(tmp_path):
     write(tmp_path, {"c.yaml": "models: /file\ncache_dir: /cache/file\nready_file: file"})
     environ = {

@@ -90,7 +90,8 @@ class Admission:
         if least > budget.bytes:
             raise self._too_large(lease, least)
         # Like the last one for its files, but never more than that one took, unless they are more.
-        last_files, last_size = self._last
+        # An earlier revision of the same model tells more than the last one does.
+        last_files, last_size = (max(beside.lease.bytes, 1), beside.size) if beside else self._last
         guess = min(lease.bytes * last_size // last_files, max(last_size, lease.bytes))
         expected = min(known or guess, budget.bytes)
         if beside and beside.size + expected > budget.bytes:

@@ -120,13 +120,19 @@ def _check_safetensors(folder: Path, path: str) -> None:
     with open(folder / path, "rb") as file:
         check_not_pointer(path, file.peek())
         header_size = int.from_bytes(file.read(8), "little")
-        if header_size > MAX_HEADER_BYTES:
+        if header_size > size:
             raise ValueError(header_size)
+        _check_header_size(path, header_size)
         tensors = json.loads(file.read(header_size))
     tensors.pop("__metadata__", None)
     expected = 8 + header_size + max((t["data_offsets"][1] for t in tensors.values()), default=0)
     if size != expected:
         raise InvalidModel(f"{path!r} has {size} bytes, and its header says {expected}")
+
+
+def _check_header_size(path: str, size: int) -> None:
+    if size > MAX_HEADER_BYTES:
+        raise InvalidModel(f"{path!r} has a header or index of over 100 MB, which is the limit")
 
 
 def _check_needs_no_weights(config: Path) -> None:
@@ -137,6 +143,7 @@ def _check_needs_no_weights(config: Path) -> None:
 
 
 def _check_index(folder: Path, path: str, paths: Collection[str]) -> None:
+    _check_header_size(path, (folder / path).stat().st_size)
     with open(folder / path, "rb") as file:
         shards = set(json.loads(file.read(MAX_HEADER_BYTES))["weight_map"].values())
     for shard in sorted(shards):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import boto3
 import botocore.exceptions
@@ -64,8 +65,8 @@ class S3Server:
             config=Config(retries={"total_max_attempts": 1}),
         )
 
-    def bucket(self):
-        return Bucket(self)
+    def bucket(self, name=None):
+        return Bucket(self, name or f"test-{uuid.uuid4().hex[:12]}")
 
     def _answers(self):
         try:
@@ -77,10 +78,11 @@ class S3Server:
 class Bucket:
     """Keys are given relative to `uri`, a prefix in a bucket of the test's own."""
 
-    def __init__(self, server):
-        self._server, self.name = server, f"test-{uuid.uuid4().hex[:12]}"
+    def __init__(self, server, name):
+        self._server, self.name = server, name
         self.uri = f"s3://{self.name}/models"
-        server.client.create_bucket(Bucket=self.name)
+        with suppress(server.client.exceptions.BucketAlreadyOwnedByYou):
+            server.client.create_bucket(Bucket=self.name)
 
     def put(self, files, **options):
         def put_one(key):

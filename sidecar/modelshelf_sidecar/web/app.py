@@ -62,11 +62,7 @@ def _handler(service: Service, route: Route) -> Handler:
             arguments["name"] = parse_name(arguments["name"])
         try:
             if body_type:
-                text = (
-                    (await request.clone(client_max_size=route.max_body).read())
-                    .decode("utf-8-sig")
-                    .strip()
-                )
+                text = (await _body(request, route.max_body)).decode("utf-8-sig").strip()
                 arguments["body"] = msgspec.json.decode(text or "{}", type=body_type)
             if query_type:
                 arguments["query"] = msgspec.convert(dict(request.query), query_type, strict=False)
@@ -79,6 +75,12 @@ def _handler(service: Service, route: Route) -> Handler:
         return await _stream(request, answer) if streams else _json(answer)
 
     return handle
+
+
+async def _body(request: web.Request, limit: int) -> bytes:
+    if (size := request.content_length or 0) > limit:  # aiohttp would first read up to the limit.
+        raise web.HTTPRequestEntityTooLarge(limit, size)
+    return await request.clone(client_max_size=limit).read()
 
 
 async def _stream(request: web.Request, events: EventStream) -> web.StreamResponse:

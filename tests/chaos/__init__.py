@@ -1,0 +1,1 @@
+"""The parts of the chaos test: who publishes, and who predicts."""
