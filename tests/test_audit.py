@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from modelshelf import ChecksumMismatch
+from modelshelf import ChecksumMismatch, UpstreamError
 from modelshelf_sidecar.hashing import Method, digests
 from modelshelf_sidecar.sources import s3_checksums
 from modelshelf_sidecar.sources.base import File
@@ -140,12 +140,33 @@ class TestTheStoresChecksums:
 
         assert len(sidecar.start().checked("m")) == 1
 
-    def test_without_the_right_to_see_them_the_file_serves_unchecked(self, sidecar, bucket, relay):
+    def test_a_server_that_cannot_tell_them_leaves_the_file_unchecked(self, sidecar, bucket, relay):
         bucket.put_in_parts("m/w", PARTS)
-        relay.fault = lambda request: Answer(403) if request.method == "HEAD" else None
+        relay.fault = lambda request: Answer(400) if request.method == "HEAD" else None
         sidecar.path("m")
 
         assert (sidecar.checked("m"), verify(sidecar)) == (set(), [])
+
+    def test_an_outage_clears_no_doubt(self, sidecar, bucket, relay):
+        def flip_and_then_deny(request):
+            if request.key:
+                return FLIP if relay.reads() == [request] else Answer(403, "ExpiredToken")
+            return None
+
+        bucket.put({"m/1/w": "one", "cold/w": "cold"})
+        path = sidecar.path("m")
+        bucket.put({"m/2/w": "two"})
+        relay.fault = flip_and_then_deny
+        relay.requests.clear()
+        with pytest.raises(UpstreamError, match="'2/w' may be damaged"):
+            sidecar.client.refresh("m")
+        assert sidecar.path("m") == path
+
+        relay.requests.clear()
+        sidecar.path("cold")
+        assert "1 snapshot were out of reach" in run("verify", "--sidecar", sidecar.url).stdout
+        relay.fault = lambda request: None
+        assert verify(sidecar) == [("cold", "w")]
 
     @pytest.mark.parametrize(
         ("name", "value"),  # what MinIO and moto both give for "hello"
@@ -180,6 +201,7 @@ class TestVerify:
         relay.requests.clear()
 
         assert verify(sidecar, "m") == [("m", "w")]
+        assert (verify(sidecar), sidecar.error("m")["code"]) == ([], "checksum_mismatch")
 
         assert read(sidecar.path("m")) == self.FILES
         assert {request.key for request in relay.reads()} <= {"m/1/w"}
@@ -225,6 +247,17 @@ class TestVerify:
             assert (held.path / "w").exists()
             assert allocated(sidecar.cache) <= sidecar.client.stats()["disk"]["used"]
         until(lambda: not held.path.exists())
+
+    @pytest.mark.parametrize("restart", [False, True])
+    def test_a_changed_file_is_not_passed_on_to_a_newcomer(self, sidecar, bucket, path, restart):
+        sidecar.checked("m")
+        overwrite(path / "w", b"x")
+        if restart:
+            sidecar.restart()
+        bucket.put({"tuned/w": self.FILES["w"]})
+
+        assert read(sidecar.path("tuned")) == {"w": self.FILES["w"]}
+        until(lambda: read(sidecar.path("m")) == self.FILES)
 
     def test_a_predictor_swaps_a_damaged_copy_for_the_healed_one(self, sidecar, attach, path):
         sidecar.checked("m")

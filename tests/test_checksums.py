@@ -80,7 +80,7 @@ def test_a_model_without_any_says_that_too(serve, tmp_path):
     sidecar = serve("--model", f"m={write(tmp_path / 'm', {'w': 'w', 'config.pbtxt': '{{{'})}")
 
     assert read(sidecar.path("m"))["w"] == b"w"
-    assert "none to check" in run("status", "m", "--sidecar", sidecar.url).stdout
+    assert "none checked" in run("status", "m", "--sidecar", sidecar.url).stdout
 
 
 @pytest.fixture
@@ -107,8 +107,9 @@ def claimed(tmp_path):
         "{sha}  /home/ci/out/w\n{sha}  /home/ci/out/sub/a b",
         "{sha}  C:\\out\\w\n{sha}  C:\\out\\sub\\a b",
         "{sha}  ./SHA256SUMS\n{sha}  ./w\n{sha}  ./.git/HEAD\n{sha}  ./sub/a b\n{sha}  w",
-        "-----BEGIN PGP SIGNED MESSAGE-----\nHash: SHA256\n\n{sha}  w\n{sha}  sub/a b\n"
-        "-----BEGIN PGP SIGNATURE-----\n\nabc=\n-----END PGP SIGNATURE-----\n",
+        "{sha}  SHA256SUMS.sig\n{sha}  w\n{sha}  sub/a b",
+        "-----BEGIN PGP SIGNED MESSAGE-----\nHash: SHA256\n{sha}  w\n"
+        "-----BEGIN PGP SIGNATURE-----\n\nabc=\n-----END PGP SIGNATURE-----\n{sha}  sub/a b",
     ],
 )
 def test_sha256sums_as_people_write_it(claimed, text):
@@ -121,13 +122,19 @@ def test_names_that_sha256sum_escapes_and_other_names_for_the_list(claimed):
     assert claimed("1/sha256sums.txt", f"\\{SHA}  a\\\\b\\nc", "1/a\\b\nc") == [("1/a\\b\nc", SHA)]
 
 
+def test_an_accent_as_macos_spells_it(claimed):
+    assert claimed("1/SHA256SUMS", f"{SHA}  cafe\u0301", "1/caf\xe9") == [("1/caf\xe9", SHA)]
+
+
 def test_a_list_beside_the_versions_is_read_for_this_version_alone(claimed):
     others = f"{SHA}  2/w\n{SHA}  docs/card.md\n{SHA}  LATEST\n"
 
     assert claimed("SHA256SUMS", f"{others}{SHA}  1/w") == [("1/w", SHA)]
     assert claimed("SHA256SUMS", f"{SHA}  2/notes", "notes") == []
     assert claimed("SHA256SUMS", f"{SHA}  m/2/w\n{SHA}  m/1/w") == [("1/w", SHA)]
-    assert claimed("1/SHA256SUMS", "") == []
+    assert claimed("SHA256SUMS", f"{SHA}  /builds/1235/m/2/w") == []
+    for path in ("/builds/1235/m/1/w", "runs/42/1/w", "v1/w", "001/w"):
+        assert claimed("SHA256SUMS", f"{SHA}  {path}") == [("1/w", SHA)]
 
 
 @pytest.mark.parametrize(
@@ -150,6 +157,8 @@ def test_config_pbtxt_as_people_write_it(claimed, text):
     ("origin", "text", "cause"),
     [
         ("1/SHA256SUMS", f"{SHA}  w\n{MD5}  w", "line 2 is not 64 hexadecimal digits"),
+        ("1/SHA256SUMS", "", "it has none"),
+        ("config.pbtxt", agent("SHA256:1/w"), "has the key 'SHA256:1/w'"),
         ("1/SHA256SUMS", SHA, "and then a file's name"),
         ("1/SHA256SUMS", f"{SHA}  w".encode("utf-16"), "not UTF-8"),
         ("1/SHA256SUMS", f"{SHA}  w\n{SHA}  W", "'1/W', which is missing"),

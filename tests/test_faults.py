@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import threading
 from pathlib import Path
 
@@ -129,6 +130,17 @@ class TestALargeFetchResumes:
         assert sidecar.client.stats()["bytes_fetched"] <= 12 * MiB + 5
         until(sidecar.is_tidy)
 
+    def test_when_the_store_is_down_at_the_restart(self, sidecar, relay, interrupt):
+        interrupt(sidecar, sidecar.kill)
+        relay.fault = lambda request: Answer(403)
+        sidecar.start()
+        until(lambda: "cannot serve 'l'" in sidecar.log)
+        relay.fault = lambda request: None
+
+        assert read(sidecar.path("l")) == self.LARGE
+        assert sidecar.client.stats()["bytes_fetched"] <= 12 * MiB + 5
+        until(sidecar.is_tidy)
+
     def test_but_not_into_a_file_that_was_overwritten(self, serve, bucket, interrupt):
         sidecar = serve("--models", bucket.uri, "--disk-budget", "25.2MiB")
         interrupt(sidecar, sidecar.kill)
@@ -173,6 +185,25 @@ class TestAWipedCacheFolder:
         assert read_owner(sidecar.cache)["pid"] == sidecar.process.pid
         assert sidecar.restart().status("pinned")["pinned"]
         assert sidecar.ask("DELETE", f"/v1/leases/{lease['id']}").status == 200
+
+    def test_frees_the_room_of_what_was_leased(self, serve, bucket):
+        sidecar = serve("--models", bucket.uri, "--disk-budget", "6MiB")
+        sidecar.path("m", lease_seconds=600)
+        bucket.put({"other/w": content("other", 5 * MiB)})
+
+        wipe(sidecar.cache)
+
+        assert sidecar.load("other", timeout=15).status == 200
+
+    def test_and_taken_by_another_sidecar_ends_the_first(self, serve, sidecar, bucket):
+        sidecar.process.send_signal(signal.SIGSTOP)
+        wipe(sidecar.cache)
+        second = serve("--models", bucket.uri, "--cache-dir", sidecar.cache)
+        sidecar.process.send_signal(signal.SIGCONT)
+
+        assert sidecar.process.wait(20) == 1
+        assert "another sidecar has taken it" in sidecar.log
+        assert read(second.path("m")) == FILES
 
     def test_in_the_middle_of_a_fetch(self, sidecar, relay, background):
         gate = relay.gate_reads("m/1/big", past=0)

@@ -184,6 +184,44 @@ def test_a_change_is_taken_only_when_it_has_stood_still(polling, bucket, relay):
     until(lambda: polling.load("m").json["version"] == 2)
 
 
+def test_a_source_that_never_rests_is_followed_all_the_same(polling, bucket, relay):
+    bucket.put({"m/1/w": "1"})
+    polling.path("m")
+    numbers = iter(range(2, 10_000))
+
+    def change(request):
+        if not request.key:
+            bucket.put({f"m/{(number := next(numbers))}/w": "w", "m/log.txt": str(number)})
+
+    relay.fault = change
+    until(lambda: polling.load("m").json["version"] > 1)
+    bucket.put({"m/LATEST": "1"})
+    until(lambda: polling.load("m").json["version"] == 1)
+
+
+def test_a_deleted_version_says_nothing_about_the_latest(polling, bucket):
+    bucket.put({"m/1/w": "one", "m/2/w": "two"})
+    path = polling.path("m", version=1)
+
+    bucket.delete("m/1/w")
+
+    until(lambda: not path.exists())
+    assert (polling.error("m")["code"], polling.load("m").status) == (None, 200)
+
+
+def test_a_refresh_that_waits_for_room_lets_misses_pass(serve, bucket, relay, background):
+    bucket.put({name: content(name, MiB) for name in ("m/1/w", "slow/w")} | {"tiny/w": "t"})
+    sidecar = serve("--models", bucket.uri, "--disk-budget", "2.5MiB", *OFTEN)
+    sidecar.path("m")
+    gate = relay.gate_reads("slow/")
+    background(sidecar.load, "slow")
+    gate.wait()
+    bucket.put({"m/2/w": content(2, MiB)})
+    until(lambda: sidecar.status("m")["fetches"])
+
+    assert sidecar.load("tiny", timeout=5).status == 200
+
+
 def test_a_version_waits_for_its_ready_file(serve, bucket):
     bucket.put({"m/1/w": "one", "m/1/READY": "", "m/2/w": "two"})
     sidecar = serve("--models", bucket.uri, "--ready-file", "READY", *OFTEN)
@@ -453,6 +491,18 @@ class TestLocalLinks:
         self.swap(tmp_path / "current", "b")
 
         until(lambda: sidecar.path("m") == tmp_path / "b")
+
+    def test_a_link_to_a_flawed_release_leaves_the_old_one(self, serve, tmp_path):
+        write(tmp_path, {"a/w": "one", "b/w": "two", "b/SHA256SUMS": f"{'0' * 64}  w"})
+        self.swap(tmp_path / "current", "a")
+        sidecar = serve("--model", f"m={tmp_path}/current", *OFTEN)
+        sidecar.path("m")
+
+        self.swap(tmp_path / "current", "b")
+
+        until(lambda: sidecar.error("m")["code"] == "checksum_mismatch")
+        sidecar.let_poll(4)
+        assert sidecar.path("m") == tmp_path / "a"
 
     def test_the_hubs_cache_follows_its_main_branch(self, serve, attach, tmp_path):
         hub = tmp_path / "hub"

@@ -56,7 +56,8 @@ def test_it_opens_whole(s3, relay, serve, tmp_path, fixture):
         for m in sidecar.client.models()
     }
     assert held == {"pinned": {"pin"}, "leased": {lease.name.split(".")[1]}, "churn": set()}
-    assert sidecar.ask("POST", "/v1/verify").json == {"snapshots": 4, "files": 10, "damaged": []}
+    verified = sidecar.ask("POST", "/v1/verify").json
+    assert verified == {"snapshots": 4, "files": 10, "unchecked": 0, "damaged": []}
     assert relay.requests == []
     assert allocated(cache) <= sidecar.client.stats()["disk"]["used"]
 

@@ -5,12 +5,13 @@ One that is damaged is withdrawn, so the next load fetches what it lacks.
 
 import asyncio
 import logging
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 
 from .blobs import Blobs
-from .catalog import Catalog
+from .catalog import Catalog, Refusal, Resolution
 from .contract.errors import InvalidModel, ModelNotFound, UpstreamError
 from .contract.wire import Damage, Verified
 from .events import Event, Events
@@ -51,33 +52,39 @@ class Audit:
         self._working: Flights[None, None] = Flights()
         self._threads = Threads(1 + _VERIFIED_AT_ONCE, "audit")
         self._verifying = asyncio.Lock()
+        self._untold: defaultdict[Model, list[Damage]] = defaultdict(list)
 
     def add(self, snapshot: Snapshot) -> None:
         self.pending.add(snapshot)
         self._queue.append(snapshot)
         self._working.start(None, self._work_off)
 
+    def doubt(self, blobs: Iterable[str]) -> None:
+        for snapshot in {snapshot for blob in blobs for snapshot in self._sharers(blob)}:
+            self.add(snapshot)
+
     async def verify(self, models: list[Model]) -> Verified:
         """Also lists, once, what was found in the background and has not been healed."""
         inspector = Inspector(self._folder.blobs)  # A new one, which takes no file on trust.
-        files = 0
+        found: list[Findings] = []
 
         async def verify_one(snapshot: Snapshot) -> None:
-            nonlocal files
             if snapshot.folder:
-                count = (await self._inspect(snapshot, inspector)).files
+                found.append(await self._inspect(snapshot, inspector))
             else:
-                count = await self._verify_in_place(snapshot)
-            files += count
+                found.append(await self._inspect_in_place(snapshot))
 
         async with self._verifying:
+            for model in self._untold.keys() & models:
+                self._untold[model] = [e for e in self._untold[model] if e in model.damage]
             snapshots = [s for model in models for s in model.snapshots if not s.damaged]
             await for_each(snapshots, verify_one, _VERIFIED_AT_ONCE)
-        damaged = []
-        for model in models:
-            damaged += model.damage
-            model.damage = []
-        return {"snapshots": len(snapshots), "files": files, "damaged": damaged}
+        return {
+            "snapshots": len(snapshots),
+            "files": sum(findings.files for findings in found),
+            "unchecked": sum(findings.out_of_reach for findings in found),
+            "damaged": [entry for model in models for entry in self._untold.pop(model, ())],
+        }
 
     async def stop(self) -> None:
         await self._working.cancel()
@@ -85,7 +92,7 @@ class Audit:
     async def _work_off(self) -> None:
         while self._queue:
             snapshot = self._queue.popleft()
-            if (await self._inspect(snapshot, self._inspector)).store_was_down:
+            if (await self._inspect(snapshot, self._inspector)).out_of_reach:
                 asyncio.get_running_loop().call_later(_RETRY_SECONDS, self.add, snapshot)
             else:
                 self.pending.discard(snapshot)
@@ -95,10 +102,11 @@ class Audit:
         if not self._is_trusted(snapshot):
             return Findings([])
         inspect = partial(inspector.inspect, snapshot.folder, self._root)
+        findings = Findings([])
         with suppress(Unwanted):  # It holds nothing, so that it delays no eviction.
             findings = await self._threads.run(inspect, partial(self._is_trusted, snapshot))
         if not self._is_trusted(snapshot):
-            return Findings([])
+            return Findings([], findings.files)
         if findings.flaws:
             self._condemn(snapshot, findings.flaws)
         elif findings.new_digests:
@@ -108,26 +116,31 @@ class Audit:
                 log.warning("cannot keep the digests in %s: %s", snapshot.folder, error)
         return findings
 
-    async def _verify_in_place(self, snapshot: Snapshot) -> int:
+    async def _inspect_in_place(self, snapshot: Snapshot) -> Findings:
         """A local model is its user's to change, so only its own checksums count against it."""
         if not snapshot.claims or not (name := self._name(snapshot)):
-            return 0
+            return Findings([])
         with suppress(ModelNotFound, UpstreamError):
-            try:
-                revision = (await self._catalog.resolve(name, snapshot.version)).revision
-                with reading(root := revision.local_root):
-                    return len(await self.gate.check_declared(revision, root.joinpath))
-            except InvalidModel as error:
-                self._condemn(snapshot, [Flaw(None, str(error))])
-        return 0
+            outcome = (await self._catalog.survey(name, [snapshot.version]))[snapshot.version]
+            if isinstance(outcome, Refusal) and outcome.local_path == snapshot.path:
+                self._condemn(snapshot, [Flaw(None, str(outcome.error))])
+                return Findings([])
+            if isinstance(outcome, Resolution) and outcome.revision.local_path == snapshot.path:
+                try:
+                    with reading(root := outcome.revision.local_root):
+                        claims = await self.gate.check_declared(outcome.revision, root.joinpath)
+                        return Findings([], len(claims), out_of_reach=not claims)
+                except InvalidModel as error:
+                    self._condemn(snapshot, [Flaw(None, str(error))])
+                    return Findings([], len(snapshot.claims))
+        return Findings([], out_of_reach=True)
 
     def _condemn(self, snapshot: Snapshot, flaws: list[Flaw]) -> None:
         self._withdraw(snapshot, flaws)
         for flaw in flaws:
             if flaw.blob:
                 self._blobs.spoil(flaw.blob)
-                sharers = map(self._inventory.snapshots.get, self._ledger.owners_of(flaw.blob))
-                for other in filter(None, sharers):
+                for other in self._sharers(flaw.blob):
                     self._withdraw(other, [flaw])
         self._events.publish(Event("report", {}))  # Predictors learn of it from the answer.
 
@@ -140,7 +153,11 @@ class Audit:
             for flaw in flaws
         ]
         log.warning("withdrew %r version %d: %s", name, version, flaws[0])
+        self._untold[self._inventory.by_source[snapshot.source]] += damage
         self._inventory.condemn(snapshot, damage)
+
+    def _sharers(self, blob: str) -> Iterator[Snapshot]:
+        return filter(None, map(self._inventory.snapshots.get, self._ledger.owners_of(blob)))
 
     def _is_trusted(self, snapshot: Snapshot) -> bool:
         return self._inventory.has(snapshot) and not snapshot.damaged

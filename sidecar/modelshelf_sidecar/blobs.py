@@ -34,7 +34,7 @@ class Meter:
 class Blobs:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._whole: set[str] = set()
+        self._whole: dict[str, int] = {}  # and since when
         self._begun: set[str] = set()  # by an earlier sidecar
         self._spoiled: set[str] = set()  # They stay on the ledger while any snapshot has them.
         self._downloads: Flights[str, None] = Flights()
@@ -62,16 +62,20 @@ class Blobs:
         if key in self._whole:
             self._spoiled.add(key)
 
-    def spoil_lost(self, sizes: Mapping[str, int]) -> None:
-        """Those that someone has deleted or cut short."""
-        for key in self._whole.intersection(sizes):
-            with suppress(FileNotFoundError):
-                if (self._folder / key).stat().st_size == sizes[key]:
-                    continue
-            self.spoil(key)
+    def spoil_touched(self, keys: Iterable[str]) -> list[str]:
+        """Those that someone has deleted or written to since they were whole. It blocks."""
+        touched = []
+        for key in keys:
+            if (whole_ns := self._whole.get(key)) is not None:
+                with suppress(FileNotFoundError):
+                    if (self._folder / key).stat().st_mtime_ns <= whole_ns:
+                        continue
+                self.spoil(key)
+                touched.append(key)
+        return touched
 
-    def recovered(self, whole: Iterable[str], begun: Iterable[str] = ()) -> None:
-        self._whole.update(whole)
+    def recovered(self, whole: Iterable[str], since_ns: int, begun: Iterable[str] = ()) -> None:
+        self._whole.update(dict.fromkeys(whole, since_ns))
         self._begun.update(begun)
 
     async def fetch(self, source: Source, files: Mapping[str, File], meter: Meter) -> None:
@@ -86,7 +90,7 @@ class Blobs:
                 self._begun.remove(key)
                 done = await asyncio.to_thread(progress, target, file.size)
             await Download(source, file, target, meter.add, done).run(lane)
-            self._whole.add(key)
+            self._whole[key] = target.stat().st_mtime_ns
 
         async def fetch_one(lane: Lane, key: str) -> None:
             while key not in self._whole:
@@ -105,7 +109,8 @@ class Blobs:
 
     async def delete(self, keys: Collection[str]) -> None:
         await self._downloads.cancel(keys)
-        self._whole.difference_update(keys)
+        for key in keys:
+            self._whole.pop(key, None)
         self._spoiled.difference_update(keys)
         self._begun.difference_update(keys)
         await asyncio.to_thread(self._unlink, keys)

@@ -81,7 +81,9 @@ class Cache:
             self.admit(snapshot, frozenset({disk.Mark.FLUSHED}))
         else:
             self.ledger.claim(snapshot.id, costs)
-            self._blobs.recovered(file.blob for file in record.files if file.blob)
+            self._blobs.recovered(
+                (file.blob for file in record.files if file.blob), found.published_ns
+            )
             self.admit(snapshot, found.marks)
         return snapshot
 
@@ -89,7 +91,7 @@ class Cache:
         costs = fetch.record.costs(fetch.id, self.blocks)
         kept = {fetch.id, *fetch.whole, *fetch.begun}
         self.ledger.claim(fetch.id, {item: costs[item] for item in kept})
-        self._blobs.recovered(fetch.whole, fetch.begun)
+        self._blobs.recovered(fetch.whole, time.time_ns(), fetch.begun)
         self.unfinished.add(fetch.id)
 
     async def drop_unfinished(self, owners: Iterable[str]) -> None:
@@ -138,7 +140,8 @@ class Cache:
         """Removes what is stale, and what a lowered budget has no room for, once it is idle."""
         async with self.deleting:
             now = time.monotonic()
-            stale = [snapshot for snapshot in self._inventory.stale if snapshot.fresh_until <= now]
+            useless = filter(self._inventory.is_of_no_use, self._inventory.stale)
+            stale = [snapshot for snapshot in useless if snapshot.fresh_until <= now]
             await self.remove(stale, "as its source has moved on")
             if self.ledger.shortfall({}) > 0:
                 await self.drop_unfinished(self.unfinished)

@@ -40,7 +40,13 @@ class Resolution:
     passed_over: ModelShelfError | None  # why a higher version is not the latest
 
 
-Outcome = Resolution | ModelShelfError
+@dataclass(frozen=True)
+class Refusal:
+    error: ModelShelfError
+    local_path: str | None = None  # where the flawed files are, if they are local
+
+
+Outcome = Resolution | Refusal
 
 
 class Catalog:
@@ -84,7 +90,7 @@ class Catalog:
         outcome = (await self.survey(name, [version], cached, since))[version]
         if isinstance(outcome, Resolution):
             return outcome
-        raise outcome
+        raise outcome.error
 
     async def survey(
         self,
@@ -169,38 +175,46 @@ class Catalog:
         rejected: Mapping[str, Failure],
         cached: int | None,
         version: int | None,
-    ) -> Resolution:
-        flaws: list[ModelShelfError] = []
+    ) -> Outcome:
+        flaws: list[Refusal] = []
         in_vain = 0
         for revision in layout.candidates(version):
             _check_servable(revision)
             if not self._is_ready(revision):
-                flaws.append(revision.incomplete(f"{self._ready_file!r} is missing"))
+                flaws.append(
+                    _flawed(revision, revision.incomplete(f"{self._ready_file!r} is missing"))
+                )
                 continue
             failure = rejected.get(revision.digest)
-            if not (flaw := failure.error() if failure else _outcome(partial(_check, revision))):
+            flaw = Refusal(failure.error()) if failure else _outcome(partial(_check, revision))
+            if not flaw:
                 held_below = layout.held_below if version is None else None
-                return Resolution(revision, layout.versions, held_below, next(iter(flaws), None))
-            flaws.append(flaw)
+                passed_over = flaws[0].error if flaws else None
+                return Resolution(revision, layout.versions, held_below, passed_over)
+            flaws.append(_flawed(revision, flaw.error))
             in_vain += failure is not None
             if in_vain == _MAX_FETCHED_IN_VAIN or revision.version == cached:
                 break
         empty = ModelNotFound(f"the version folders of {layout.source} are empty: fill one")
-        raise next(iter(flaws), empty)
+        return flaws[0] if flaws else Refusal(empty)
 
     def _is_ready(self, revision: Revision) -> bool:
         marker = self._ready_file
         return not marker or revision.is_one_file or marker in revision.own_paths
 
 
-def _outcome(question: Callable[[], T]) -> T | ModelShelfError:
+def _outcome(question: Callable[[], T]) -> T | Refusal:
     """An answer, or what the source's contents have against one."""
     try:
         return question()
     except RootMissing:
         raise
     except (ModelNotFound, InvalidModel) as error:
-        return error
+        return Refusal(error)
+
+
+def _flawed(revision: Revision, error: ModelShelfError) -> Refusal:
+    return Refusal(error, revision.local_path if isinstance(revision.root, LocalSource) else None)
 
 
 def _check(revision: Revision) -> None:

@@ -14,6 +14,8 @@ from .store.record import read_record
 
 
 def checked(snapshot: Snapshot) -> list[Checked]:
+    if snapshot.damaged:
+        return []
     groups: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     try:
         for against, algorithm, path in _checks(snapshot):

@@ -116,7 +116,8 @@ class Fetcher:
         while snapshot_id in self._inventory.snapshots:
             snapshot_id = digest(snapshot_id)  # A damaged copy's holders keep that folder.
         began, what = time.monotonic(), f"{name!r} version {revision.version}"
-        record = await asyncio.to_thread(_record, name, revision, self._blobs)
+        record, touched = await asyncio.to_thread(_record, name, revision, self._blobs)
+        self._audit.doubt(touched)
         costs = await asyncio.to_thread(record.costs, snapshot_id, self._cache.blocks)
         files = {s.blob: f for s, f in zip(record.files, revision.files, strict=True) if s.blob}
         to_fetch = sum(file.size for key, file in files.items() if key not in self._blobs)
@@ -149,7 +150,7 @@ class Fetcher:
         blobs = {file.path: self._folder.blobs / file.blob for file in record.files if file.blob}
         await self._audit.gate.check_declared(revision, lambda p: blobs.get(p, Path(os.devnull)))
         model = self._inventory.by_source.get(record.source)
-        if replacing or (model and record.version in model.suspect):
+        if replacing or (model and model.awaits_healing(record.version)):
             await self._audit.gate.check_against_store(revision.root, record)
 
     async def _take_in_place(self, snapshot_id: str, revision: Revision) -> Snapshot:
@@ -175,12 +176,13 @@ class Fetcher:
                 del self.running[name]
 
 
-def _record(name: str, revision: Revision, blobs: Blobs) -> Record:
+def _record(name: str, revision: Revision, blobs: Blobs) -> tuple[Record, list[str]]:
+    """Also gives the blobs that it would have shared, had nobody touched them."""
     root = revision.root
     assert isinstance(root, RemoteSource)
     keys = {file: root.content_key(file) for file in revision.files if file.size}
-    blobs.spoil_lost({blobs.key_for(key): file.size for file, key in keys.items()})
-    return Record(
+    touched = blobs.spoil_touched(map(blobs.key_for, keys.values()))
+    record = Record(
         name=name,
         source=revision.source.key,
         version=revision.version,
@@ -194,6 +196,7 @@ def _record(name: str, revision: Revision, blobs: Blobs) -> Record:
         ],
         has_digests=True,
     )
+    return record, touched
 
 
 def _in_place(snapshot_id: str, revision: Revision, claims: list[Claim]) -> Snapshot:

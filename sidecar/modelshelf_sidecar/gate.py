@@ -1,15 +1,14 @@
 """The checks that a revision passes before it may serve."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from .checksums import declared
 from .contract.errors import ChecksumMismatch, InvalidModel
-from .inspector import Inspector
+from .inspector import InDoubt, Inspector, StoreDown
 from .revision import Revision
-from .sources.base import Interrupted, RemoteSource
+from .sources.base import RemoteSource
 from .store.record import Record
 from .tasks import Threads, for_each
 
@@ -48,11 +47,14 @@ class Gate:
                 try:
                     if file.blob:
                         self._inspector.digest(self._blobs / file.blob, file, root)
+                except InDoubt:
+                    raise
+                except StoreDown:  # The audit takes it up when the store is back.
+                    return
                 except ChecksumMismatch as cause:
                     raise ChecksumMismatch(
                         f"in {root}, {file.path!r} {cause}: upload it again; if it is sound there, "
                         "check the network and any proxy, and run `modelshelf verify`"
                     ) from None
 
-        with suppress(Interrupted):  # The audit takes it up when the store is back.
-            await self._threads.run(check)
+        await self._threads.run(check)

@@ -8,14 +8,23 @@ from typing import NamedTuple
 import msgspec
 
 from .checksums import declared
-from .contract.errors import ChecksumMismatch, InvalidModel, UpstreamError
+from .contract.errors import ChecksumMismatch, InvalidModel, UpstreamDenied, UpstreamError
 from .contract.recent import Recent
 from .hashing import SHA256, digests, pieces_of
-from .sources.base import Checksum, File, Interrupted, RemoteSource
+from .sources.base import Changed, Checksum, File, Interrupted, RemoteSource
+from .sources.retry import retrying
 from .store.digests import FileDigest, read_digests
 from .store.record import FILES, RECORD, Record, StoredFile, read_record
 
 _REMEMBERED_FILES = 10_000
+
+
+class StoreDown(UpstreamError):
+    """A file cannot be checked now."""
+
+
+class InDoubt(StoreDown):
+    """A file differs from what may be its checksum, and that cannot be settled now."""
 
 
 class Flaw(NamedTuple):
@@ -32,7 +41,7 @@ class Findings(NamedTuple):
     files: int = 0
     # To keep with the snapshot. None if it has them, has no room for them, or is to be read again.
     new_digests: list[FileDigest] | None = None
-    store_was_down: bool = False
+    out_of_reach: bool = False  # what it was to be checked against
 
 
 class Inspector:
@@ -48,14 +57,14 @@ class Inspector:
         except (OSError, msgspec.DecodeError):
             return Findings([Flaw(RECORD, "was changed or removed")])
         earlier, root = read_digests(folder, len(record.files)), root_of(record)
-        flaws, found, store_was_down = [], [], False
+        flaws, found, out_of_reach = [], [], False
         for index, file in enumerate(record.files):
             path = folder / FILES / file.path
             try:
                 try:
                     digest = self.digest(path, file, None if earlier else root)
-                except Interrupted:
-                    root, store_was_down = None, True
+                except StoreDown:
+                    root, out_of_reach = None, True
                     digest = self.digest(path, file, None)
                 if earlier:
                     unchanged = digest.sha256 == earlier[index].sha256
@@ -68,11 +77,11 @@ class Inspector:
                 flaws.append(self._flaw(path, file, error))
         if not record.has_digests and not flaws:  # It is from before these were enforced.
             flaws += _against_declared(folder, record)
-        keep = record.has_digests and not (earlier or flaws or store_was_down)
-        return Findings(flaws, len(record.files), found if keep else None, store_was_down)
+        keep = record.has_digests and not (earlier or flaws or out_of_reach)
+        return Findings(flaws, len(record.files), found if keep else None, out_of_reach)
 
     def digest(self, path: Path, file: StoredFile, root: RemoteSource | None) -> FileDigest:
-        """Raises ChecksumMismatch if it is not what the store has, and Interrupted in an outage."""
+        """Raises ChecksumMismatch if it is not what the store has, and StoreDown in an outage."""
         if (status := path.stat()).st_size != file.size:
             raise ChecksumMismatch(f"has {status.st_size:,} bytes in place of {file.size:,}")
         identity = file.blob, status.st_ino, status.st_mtime_ns, root is None
@@ -110,24 +119,37 @@ def _against_declared(folder: Path, record: Record) -> Iterator[Flaw]:
 
 
 def _against_store(path: Path, file: File, root: RemoteSource) -> FileDigest:
+    checksum = listed = root.listed_checksum(file)
+    own, *actual = digests(pieces_of(path), [SHA256, *([listed.method] if listed else [])])
     try:
-        checksum = (listed := root.listed_checksum(file)) or root.checksum(file)
-        own, *actual = digests(pieces_of(path), [SHA256, *([checksum.method] if checksum else [])])
-        if listed and actual != [listed.digest] and (checksum := root.checksum(file)) != listed:
-            actual = digests(pieces_of(path), [checksum.method]) if checksum else []
+        if not listed or actual != [listed.digest]:
+            checksum = _ask_store(file, root, listed)
+        if checksum and checksum != listed:
+            actual = digests(pieces_of(path), [checksum.method])
         if checksum and actual == [checksum.digest]:
             return FileDigest(own, checksum.origin, checksum.method.algorithm)
-        if checksum and _is_disproved(own, checksum, file, root):
-            raise ChecksumMismatch(
-                f"differs from its {checksum.origin} ({checksum.method.algorithm})"
-            )
-        return FileDigest(own)
-    except Interrupted:
+        # What only looks like a checksum must refuse no good file, so a second reading decides.
+        if checksum and (checksum.certain or _read_again(file, root) != own):
+            algorithm = checksum.method.algorithm
+            raise ChecksumMismatch(f"differs from its {checksum.origin} ({algorithm})")
+    except Changed:  # There is nothing left to compare with, and a poll will replace this copy.
+        pass
+    return FileDigest(own)
+
+
+def _ask_store(file: File, root: RemoteSource, listed: Checksum | None) -> Checksum | None:
+    try:
+        return root.checksum(file)
+    except UpstreamError as error:
+        if not listed and isinstance(error, Interrupted | UpstreamDenied):
+            raise StoreDown(str(error)) from None
+        return listed
+
+
+def _read_again(file: File, root: RemoteSource) -> str:
+    try:
+        return retrying(lambda: digests(root.read(file, 0, file.size), [SHA256]))[0]
+    except Changed:
         raise
-    except UpstreamError:  # The object is gone or replaced, or we may not see its checksums.
-        return FileDigest(*digests(pieces_of(path), [SHA256]))
-
-
-def _is_disproved(own: str, checksum: Checksum, file: File, root: RemoteSource) -> bool:
-    """What only looks like a checksum must refuse no good file, so a second reading decides."""
-    return checksum.certain or digests(root.read(file, 0, file.size), [SHA256]) != [own]
+    except UpstreamError as error:
+        raise InDoubt(f"{file.path!r} may be damaged, and {error}") from None

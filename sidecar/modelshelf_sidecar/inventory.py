@@ -21,11 +21,13 @@ class Model:
     latest: Snapshot | None = None
     # When the source was asked, for each version and for the latest (None).
     as_of: dict[int | None, float] = field(default_factory=dict)
-    damage: list[Damage] = field(default_factory=list)  # until it is healed, or `verify` tells it
-    suspect: frozenset[int] = frozenset()  # the versions whose last copy was damaged
+    damage: list[Damage] = field(default_factory=list)  # until it is healed
 
     def serving(self, version: int | None) -> Snapshot | None:
         return self.latest if version is None else self.current.get(version)
+
+    def awaits_healing(self, version: int) -> bool:
+        return any(entry["version"] == version for entry in self.damage)
 
     def is_news(self, version: int | None, asked_at: float) -> bool:
         """False for a slow fetch that a later answer has overtaken."""
@@ -90,7 +92,6 @@ class Inventory:
         if model.is_news(snapshot.version, asked_at):
             self._make_current(model, snapshot)
             model.damage = [entry for entry in model.damage if entry["version"] != snapshot.version]
-            model.suspect -= {snapshot.version}
         latest = model.latest
         if as_latest and model.is_news(None, asked_at):
             latest = snapshot
@@ -115,10 +116,8 @@ class Inventory:
         """Its files are changed or gone. The next to ask gets a new one."""
         if not self.has(snapshot):
             return
-        if damage:
-            model = self.by_source[snapshot.source]
-            model.damage += damage
-            model.suspect |= {snapshot.version}
+        if damage and snapshot not in self.stale:
+            self.by_source[snapshot.source].damage += damage
         if snapshot.folder:
             snapshot.damaged = True
             self.withdraw(snapshot)
@@ -150,6 +149,8 @@ class Inventory:
 
     def holders(self, snapshot: Snapshot) -> Iterator[str]:
         """Lazy, with the one that takes a system call last."""
+        if snapshot.damaged and snapshot.folder and not snapshot.folder.exists():
+            return  # There is nothing left to hold.
         model = self.by_source[snapshot.source]
         if model.latest is snapshot and not self.pinned.isdisjoint(model.names):
             yield "pin"
@@ -164,6 +165,10 @@ class Inventory:
         """Whether, as far as we know, only predictors that are not using it hold it."""
         busy = [models[snapshot.id] for models in self.loaded.values() if snapshot.id in models]
         return bool(busy) and not any(busy) and next(self.holders(snapshot), "") == "process"
+
+    def is_of_no_use(self, stale: Snapshot) -> bool:
+        """The sound files of a damaged snapshot spare a download when it is healed."""
+        return not (stale.damaged and self.by_source[stale.source].awaits_healing(stale.version))
 
     def is_in_memory(self, name: str) -> bool:
         return any(name in names for names in self.names_in_memory.values())

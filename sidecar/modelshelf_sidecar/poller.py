@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from functools import partial
 from typing import NamedTuple
 
 from .catalog import Catalog
@@ -27,7 +28,8 @@ class Poller:
         self._catalog, self._refresher, self._polling = catalog, refresher, polling
         self._rotas: dict[str, Rota] = {}  # by host, so that a stalled one holds up no other
         self._rounds: Flights[str, None] = Flights()
-        self._running: Flights[str, None] = Flights()
+        self._running: Flights[object, None] = Flights()
+        self._checked_before: dict[str, float] = {}  # of those whose poll is running
         self._next_turn = 0.0
         self._stopped = False
 
@@ -35,6 +37,7 @@ class Poller:
     def oldest_check(self) -> float | None:
         """In seconds since the epoch."""
         checks = [at for rota in self._rotas.values() if (at := rota.oldest_check) is not None]
+        checks += self._checked_before.values()
         return min(checks) - time.monotonic() + time.time() if checks else None
 
     def watch(self, name: str) -> None:
@@ -65,7 +68,7 @@ class Poller:
             await asyncio.sleep(self._next_turn - time.monotonic())
             if name := self._whose_turn(rota):
                 await asyncio.sleep(self._book(1))  # Another host's round may have come first.
-                task = self._running.start(name, lambda: self._poll(rota, name))
+                task = self._running.start(object(), partial(self._poll, rota, name))
                 task.add_done_callback(lambda _: slots.release())
             else:
                 slots.release()
@@ -76,8 +79,10 @@ class Poller:
         if not self._refresher.follows(name):
             rota.drop(name)
             return None
+        is_running, before = name in self._checked_before, rota.last_check(name)
         rota.note_check(name, now)
-        return None if name in self._running else name
+        self._checked_before.setdefault(name, before)
+        return None if is_running else name
 
     def _book(self, listings: int) -> float:
         """Returns the seconds until their turn."""
@@ -88,10 +93,11 @@ class Poller:
     async def _poll(self, rota: Rota, name: str) -> None:
         with tallied() as tally:
             try:
-                await self._refresher.poll(name)
+                await self._refresher.poll(name, self._polling.interval)
             except Exception:  # No caller would hear of it.
                 log.exception("failed to poll %r", name)
         self.polls += 1
+        del self._checked_before[name]
         self._book(max(tally.listings - 1, 0))  # Pages and retries are paid for afterwards.
         rota.note_check(name, now := time.monotonic())
         if self._refresher.has_seen_change(name):  # Its second look must not wait behind all.

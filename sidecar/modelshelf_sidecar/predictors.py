@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
+from functools import partial
 
 from .cache import Cache
 from .contract.errors import BadRequest, CacheFull, ModelNotFound, ModelNotReady, error_for
@@ -16,6 +17,7 @@ from .snapshot import Snapshot
 
 MAX_SWAP_SECONDS = 600
 _RECONNECT_SECONDS = 1.0  # how long after our start a predictor may still be unknown
+_BYSTANDER_SECONDS = 5.0  # how long one that did not have the model is waited for
 _LOOK_AGAIN_SECONDS = 0.1
 
 
@@ -75,8 +77,9 @@ class Predictors:
         """Returns when every predictor that has the model loaded has what serves now."""
         await asyncio.sleep(self._began + _RECONNECT_SECONDS - time.monotonic())
         deadline = time.monotonic() + MAX_SWAP_SECONDS
-        await self._hear_from_all(deadline)  # These may have been written before the change.
-        while behind := await self._hear_from_all(deadline) or self._behind(name):
+        hear = partial(self._hear_from_all, name, time.monotonic() + _BYSTANDER_SECONDS, deadline)
+        await hear()  # These reports may have been written before the change.
+        while behind := await hear() or self._behind(name):
             if time.monotonic() >= deadline:
                 raise ModelNotReady(
                     f"the predictor {self._label(behind[0])} has not swapped {name!r} within "
@@ -117,15 +120,17 @@ class Predictors:
             if (failure := self._failure(entry)) and failure["code"] == CacheFull.code
         }
 
-    async def _hear_from_all(self, deadline: float) -> list[str]:
-        """Asks for new reports. Returns the predictors that gave none in time."""
+    async def _hear_from_all(self, name: str, for_all: float, deadline: float) -> list[str]:
+        """Asks for new reports. Returns the predictors with this model that gave none in time."""
         old = {predictor: self._served.get(predictor) for predictor in self._streams}
         self._events.publish(Event("report", {}))
-        while silent := [p for p in self._streams if p in old and self._served.get(p) is old[p]]:
-            if time.monotonic() >= deadline:
-                break
+        while True:
+            silent = [p for p in self._streams if p in old and self._served.get(p) is old[p]]
+            if time.monotonic() >= for_all:
+                silent = [predictor for predictor in silent if name in (old[predictor] or ())]
+            if not silent or time.monotonic() >= deadline:
+                return silent
             await asyncio.sleep(_LOOK_AGAIN_SECONDS / 10)
-        return silent
 
     def _behind(self, name: str) -> list[str]:
         """Those that have yet to swap. Raises once only those that cannot are left."""

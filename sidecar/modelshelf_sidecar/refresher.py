@@ -2,11 +2,10 @@
 
 import asyncio
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from functools import partial
 
-from .catalog import Catalog, Outcome, Resolution
+from .catalog import Catalog, Outcome, Refusal, Resolution
 from .contract.backoff import Failure
 from .contract.errors import (
     CacheFull,
@@ -16,8 +15,10 @@ from .contract.errors import (
     ModelTooLarge,
 )
 from .contract.wire import Refreshed
+from .fetch import SMALL_MODEL_BYTES
 from .inventory import Inventory, Model
 from .resolver import Resolver
+from .sources.base import RemoteSource
 from .tasks import Flights, for_each
 
 _BACKGROUND_FETCHES = 4  # half of the slots for large fetches, so that misses have the rest
@@ -30,6 +31,7 @@ class _Change:
     """What a poll saw in place of what serves."""
 
     seen: str
+    version: int | None = None
     failure: Failure | None = None
 
 
@@ -53,28 +55,30 @@ class Refresher:
         # Under a key of its own: a question that is already on its way may predate the change.
         return await self._resolver.run(object(), lambda: self._refresh(name))
 
-    async def poll(self, name: str) -> None:
+    async def poll(self, name: str, interval: float) -> None:
         """Returns after the listing. A change that was also there last time is then fetched."""
         asked_at, earlier = time.monotonic(), self._changes.pop(name, {})
+        followed = self._followed(name)
+        passed = [change.version] if (change := earlier.get(None)) else []
+        # A rejection must last until a lower version has been seen twice.
+        since = asked_at - 3 * interval
         try:
-            outcomes = await self._resolver.survey(name, self._followed(name))
+            found = await self._resolver.survey(name, {*followed, *passed}, since)
         except ModelShelfError as error:
             self._changes[name] = earlier
             self._resolver.note_failure(name, None, error)
             return
-        changes: dict[Version, _Change] = {}
+        outcomes, changes = {version: found[version] for version in followed}, {}
         for version, outcome in outcomes.items():
             if self._confirms(name, version, outcome, asked_at):
                 continue
-            seen = outcome.revision.digest if isinstance(outcome, Resolution) else str(outcome)
-            if (change := earlier.get(version)) is None or change.seen != seen:
-                changes[version] = _Change(seen)
-                continue
-            changes[version] = change
-            resting = change.failure and change.failure.is_fresh
-            if not resting and not self._goes_with_latest(name, version, outcomes):
-                adopt = partial(self._adopt, name, version, outcome, asked_at, change)
-                self._adopting.start((name, version, seen), adopt)
+            before, now = earlier.get(version), self._change(name, version, outcome)
+            changes[version] = before if before and before.seen == now.seen else now
+            if changes[version] is not before:
+                if version is None and before and (step := self._step(name, before, found)):
+                    self._adopt_soon(name, None, step, asked_at, before)
+            elif not self._goes_with_latest(name, version, outcomes):
+                self._adopt_soon(name, version, outcome, asked_at, changes[version])
         if changes:
             self._changes[name] = changes
         self._note(name, outcomes, changes)
@@ -113,21 +117,45 @@ class Refresher:
 
         await for_each(outcomes, recheck, at_once=8)
 
-    async def _adopt(
+    def _change(self, name: str, version: Version, outcome: Outcome) -> _Change:
+        if isinstance(outcome, Refusal):
+            return _Change(str(outcome.error))
+        revision, old = outcome.revision, self._resolver.serving(name, version)
+        # A log that grows beside the versions must not keep a rollback from standing still.
+        same = old and old.version == revision.version
+        return _Change(revision.digest if same else revision.own_digest, revision.version)
+
+    def _step(self, name: str, before: _Change, found: dict[Version, Outcome]) -> Outcome | None:
+        """Where versions come faster than polls, the last poll's latest has stood still."""
+        old, step, newest = self._resolver.serving(name, None), found[before.version], found[None]
+        if not (old and isinstance(step, Resolution) and isinstance(newest, Resolution)):
+            return None
+        on_the_way = old.version < step.revision.version < newest.revision.version
+        return step if on_the_way and step.revision.own_digest == before.seen else None
+
+    def _adopt_soon(
         self, name: str, version: Version, outcome: Outcome, asked_at: float, change: _Change
     ) -> None:
-        try:
-            if not isinstance(outcome, Resolution):
-                return await self._apply(name, version, outcome, asked_at)
-            async with self._slots:
-                await self._apply(name, version, outcome, asked_at)
-        except ModelShelfError as error:
-            change.failure = Failure.of(error, change.failure)
-            self._resolver.note_failure(name, version, error)
-        else:
-            change.failure = None
-            if version is None:
-                self._resolver.note_answer(name, outcome)
+        async def adopt() -> None:
+            try:
+                async with self._slots if self._is_large_download(outcome) else nullcontext():
+                    await self._apply(name, version, outcome, asked_at)
+            except ModelShelfError as error:
+                change.failure = Failure.of(error, change.failure)
+                self._resolver.checks.note_failure(name, error)
+            else:
+                change.failure = None
+                if version is None and isinstance(outcome, Resolution):
+                    self._resolver.note_answer(name, outcome)
+
+        if not (change.failure and change.failure.is_fresh):
+            self._adopting.start((name, version, change.seen), adopt)
+
+    def _is_large_download(self, outcome: Outcome) -> bool:
+        if isinstance(outcome, Refusal) or not isinstance(outcome.revision.root, RemoteSource):
+            return False
+        revision = outcome.revision
+        return revision.size > SMALL_MODEL_BYTES and not self._inventory.copy_of(revision)
 
     async def _apply(self, name: str, version: Version, outcome: Outcome, asked_at: float) -> None:
         if version not in self._followed(name):  # It was evicted meanwhile.
@@ -136,8 +164,8 @@ class Refresher:
             await self._resolver.swap_in(name, version, outcome.revision, asked_at)
             return
         snapshot = None if version is None else self._resolver.serving(name, version)
-        # A cached copy outlasts a flawed upload, but a local model is that very upload.
-        if snapshot and (isinstance(outcome, ModelNotFound) or not snapshot.folder):
+        # A cached copy outlasts a flawed upload, but a local model may be that very upload.
+        if snapshot and (_is_deletion(outcome) or snapshot.path == outcome.local_path):
             self._resolver.withdraw(name, snapshot, asked_at)
 
     def _followed(self, name: str) -> list[Version]:
@@ -163,14 +191,22 @@ class Refresher:
         latest = self._resolver.serving(name, None)
         if not latest or latest.version != version or not latest.folder:
             return False
-        return not isinstance(outcomes.get(None), ModelNotFound)
+        return not _is_deletion(outcomes.get(None))
 
     def _note(
         self, name: str, outcomes: dict[Version, Outcome], changes: dict[Version, _Change]
     ) -> None:
-        errors = [o for o in outcomes.values() if not isinstance(o, Resolution)]
+        errors = [
+            outcome.error
+            for version, outcome in outcomes.items()
+            if isinstance(outcome, Refusal) and (version is None or not _is_deletion(outcome))
+        ]
         errors += [change.failure.error() for change in changes.values() if change.failure]
         if answer := next((o for o in outcomes.values() if isinstance(o, Resolution)), None):
             self._resolver.note_answer(name, answer, next(iter(errors), None))
         elif errors:
-            self._resolver.note_failure(name, None, errors[0])
+            self._resolver.checks.note_failure(name, errors[0])
+
+
+def _is_deletion(outcome: Outcome | None) -> bool:
+    return isinstance(outcome, Refusal) and isinstance(outcome.error, ModelNotFound)

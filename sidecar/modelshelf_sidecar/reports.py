@@ -168,4 +168,4 @@ def _damage(model: Model) -> Problem | None:
     if not model.damage:
         return None
     version, cause = model.damage[0]["version"], model.damage[0]["message"]
-    return problem(ChecksumMismatch(f"version {version} was withdrawn: {cause}; a load heals it"))
+    return problem(ChecksumMismatch(f"version {version} was withdrawn: {cause}"))

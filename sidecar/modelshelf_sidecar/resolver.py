@@ -27,6 +27,7 @@ from .repository import RootMissing
 from .revision import Revision
 from .snapshot import Snapshot
 from .sources.base import Changed
+from .sources.local import LocalSource
 from .sources.retry import pauses
 from .store.volume import explained_disk_errors
 from .tasks import Flights
@@ -115,9 +116,11 @@ class Resolver:
         self.note_answer(name, found)
         return snapshot
 
-    async def survey(self, name: str, versions: Iterable[int | None]) -> dict[int | None, Outcome]:
+    async def survey(
+        self, name: str, versions: Iterable[int | None], since: float | None = None
+    ) -> dict[int | None, Outcome]:
         with self._outage_if_in_service(name):
-            return await self._catalog.survey(name, versions, self._cached_latest(name))
+            return await self._catalog.survey(name, versions, self._cached_latest(name), since)
 
     async def swap_in(
         self, name: str, version: int | None, revision: Revision, asked_at: float
@@ -133,7 +136,8 @@ class Resolver:
                 self._inventory.adopt(snapshot, asked_at, as_latest=version is None)
         except InvalidModel as flaw:
             self._catalog.reject(name, revision, flaw)
-            if (same := self.serving(name, revision.version)) and not same.folder:
+            same = self.serving(name, revision.version)
+            if same and isinstance(revision.root, LocalSource) and same.path == revision.local_path:
                 self.withdraw(name, same, asked_at)  # Its files are the flawed ones now.
             raise
         self._catalog.forgive(name, revision)

@@ -33,6 +33,11 @@ class Revision:
         return digest(self.entry, sorted(self.files))
 
     @cached_property
+    def own_digest(self) -> str:
+        """Without the files beside the version's folder."""
+        return digest(self.entry, sorted(f for f in self.files if f.path.startswith(self.entry)))
+
+    @cached_property
     def snapshot_id(self) -> str:
         return digest(self.source.key, self.digest)
 

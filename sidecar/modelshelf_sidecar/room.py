@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 
 from .cache import Cache
@@ -20,7 +20,7 @@ _LOOK_AGAIN_SECONDS = 0.02
 # How long predictors get to let a model go, before others are asked in its place.
 _GIVE_WAY_SECONDS = 1.0
 _REPORT_SECONDS = 0.5
-# No caller lacks a model while a refresh waits, and all the misses behind it do.
+# How long a refresh waits when no running fetch could make room for it.
 _REFRESH_SECONDS = 2.0
 
 
@@ -73,10 +73,8 @@ class Room:
                 if costs.keys() == {owner} and self._ledger.shortfall(costs) <= 0:
                     added = self._ledger.claim(owner, costs)  # A lease waits for no download.
                 else:
-                    async with self._queue:
-                        # Not before its turn, or two refreshes could hold each other's room.
-                        stack.enter_context(self._inventory.holding(newcomer.replacing))
-                        added = await self._make_room(newcomer)
+                    added = await self._make_room(newcomer)
+                    stack.enter_context(self._inventory.holding(newcomer.replacing))
                 self._reserved += added
                 yield
             except BaseException as error:
@@ -87,26 +85,36 @@ class Room:
                 self._reserved -= added
 
     async def _make_room(self, newcomer: Newcomer) -> int:
-        cache, ledger = self._cache, self._ledger
-        while True:
-            async with cache.deleting:
-                began = time.monotonic()
-                ledger.claim_present(newcomer.owner, newcomer.costs)
-                await cache.drop_unfinished(self._taken_over_by(newcomer))
-                if (short := ledger.shortfall(newcomer.costs)) <= 0:
-                    return ledger.claim(newcomer.owner, newcomer.costs)
-                if victims := cache.victims(short, self._inventory.is_idle):
-                    if (pause := _time_to_lock(newcomer, victims)) <= 0:
-                        await cache.remove(victims, f"to make room for {newcomer.what}")
-                elif cache.unfinished:
-                    await cache.drop_unfinished(cache.unfinished)
-                    continue
-                else:
-                    self._check_patience(newcomer)
-                    self._ask_predictors(newcomer, short)
-                    # Looking takes a system call for each snapshot, and hits must have the loop.
-                    pause = max(_LOOK_AGAIN_SECONDS, 20 * (time.monotonic() - began))
-            await asyncio.sleep(pause)
+        """A miss keeps its place in the queue. A refresh, which can wait, lets them pass."""
+        is_refresh = newcomer.replacing is not None
+        async with nullcontext() if is_refresh else self._queue:
+            while True:
+                async with self._queue if is_refresh else nullcontext(), self._cache.deleting:
+                    # Only during its turn, or two refreshes could hold each other's room.
+                    with self._inventory.holding(newcomer.replacing):
+                        if (pause := await self._free_space(newcomer)) is None:
+                            return self._ledger.claim(newcomer.owner, newcomer.costs)
+                await asyncio.sleep(pause)
+
+    async def _free_space(self, newcomer: Newcomer) -> float | None:
+        """Returns None if there is room now, and else the seconds until the next look."""
+        cache, ledger, began = self._cache, self._ledger, time.monotonic()
+        ledger.claim_present(newcomer.owner, newcomer.costs)
+        await cache.drop_unfinished(self._taken_over_by(newcomer))
+        while (short := ledger.shortfall(newcomer.costs)) > 0:
+            if victims := cache.victims(short, self._inventory.is_idle):
+                if (pause := _time_to_lock(newcomer, victims)) > 0:
+                    return pause
+                if not await cache.remove(victims, f"to make room for {newcomer.what}"):
+                    return 0
+            elif cache.unfinished:
+                await cache.drop_unfinished(cache.unfinished)
+            else:
+                self._check_patience(newcomer)
+                self._ask_predictors(newcomer, short)
+                # Looking takes a system call for each snapshot, and hits must have the loop.
+                return max(_LOOK_AGAIN_SECONDS, 20 * (time.monotonic() - began))
+        return None
 
     def _taken_over_by(self, newcomer: Newcomer) -> list[str]:
         return [

@@ -28,6 +28,9 @@ class Rota:
     def oldest_check(self) -> float | None:
         return next((wait.since for wait in self._waits.values()), None)
 
+    def last_check(self, name: str) -> float:
+        return self._waits[name].since
+
     def note_check(self, name: str, now: float) -> None:
         # Jitter keeps machines that started together from asking together.
         self._waits[name] = _Wait(now, now + self._interval * random.uniform(0.8, 1))

@@ -44,12 +44,12 @@ def serve(
     """Serves until a signal comes or, when embedded, until the folder's last user has gone."""
     os.umask(0o022)  # A predictor under any user must be able to read the models.
     allow_more_descriptors()
-    asyncio.run(_serve(settings, embedded, on_start))
+    code = asyncio.run(_serve(settings, embedded, on_start))
     sys.stderr.flush()
-    os._exit(0)  # An ordinary exit would wait for threads that sit in a stalled request.
+    os._exit(code)  # An ordinary exit would wait for threads that sit in a stalled request.
 
 
-async def _serve(settings: Settings, embedded: str | None, on_start: Callable[[], None]) -> None:
+async def _serve(settings: Settings, embedded: str | None, on_start: Callable[[], None]) -> int:
     stopping, started = asyncio.Event(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
@@ -95,9 +95,11 @@ async def _serve(settings: Settings, embedded: str | None, on_start: Callable[[]
         if embedded is not None and isinstance(address, UnixAddress):
             _when_unused(folder.root, stopping)
             chores.append(asyncio.create_task(_when_unreachable(address, stopping)))
-        await stopping.wait()
-        await cancel(chores)
+        ends = [asyncio.create_task(event.wait()) for event in (stopping, shelf.taken)]
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        await cancel([*chores, *ends])
     log.info("stopped")
+    return int(shelf.taken.is_set())
 
 
 async def _warm_up(service: Service, preload: tuple[str, ...]) -> None:

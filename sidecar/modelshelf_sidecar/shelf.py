@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -24,7 +23,7 @@ from .refresher import Refresher
 from .resolver import Resolver
 from .room import Room
 from .snapshot import Snapshot
-from .store.folder import CacheFolder
+from .store.folder import CacheFolder, FolderTaken
 from .store.recovery import recover
 from .store.snapshots import LOCK, lacks_files
 from .store.unfinished import Unfinished
@@ -33,6 +32,7 @@ from .tasks import cancel, for_each
 log = logging.getLogger(__name__)
 
 _TIDY_SECONDS = 1
+_RESUME_TRIES, _RESUME_PAUSE_SECONDS = 20, 30
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,7 @@ class Shelf:
         self.leases = Leases(folder, self.inventory, self.cache, self.room)
         self.pins = Pins(folder, self.inventory, self.cache, self.room)
         self.hits = self.misses = 0
+        self.taken = asyncio.Event()  # Another sidecar has the folder now, so this one must stop.
         self._chores: list[asyncio.Task[None]] = []
 
     async def start(self, budget: Size | None) -> None:
@@ -183,9 +184,17 @@ class Shelf:
 
     async def _resume(self, fetch: Unfinished) -> None:
         name, version = fetch.record.name, fetch.record.version
-        if self.catalog.leads_to(name, fetch.record.source):
-            with suppress(ModelShelfError):
-                await self.resolver.run(fetch.id, lambda: self.resolver.resolve(name, version))
+        for _ in range(_RESUME_TRIES * self.catalog.leads_to(name, fetch.record.source)):
+            try:
+                with self.inventory.holding(self.resolver.serving(name, None)):  # if it replaces it
+                    await self.resolver.run(fetch.id, lambda: self.resolver.resolve(name, version))
+            except UpstreamError:
+                await asyncio.sleep(_RESUME_PAUSE_SECONDS)
+                if fetch.id in self.cache.unfinished:
+                    continue
+            except ModelShelfError:
+                pass
+            break
         async with self.cache.deleting:
             await self.cache.drop_unfinished([fetch.id])
 
@@ -201,6 +210,10 @@ class Shelf:
                     await self._take_stock()
                     losses = now
                 await self.cache.tidy()
+            except FolderTaken as error:
+                log.error("%s", error)
+                self.taken.set()
+                return
             except (OSError, ModelShelfError) as error:
                 if complaint != (complaint := str(error)):
                     log.warning("cannot tidy the cache folder: %s", error)

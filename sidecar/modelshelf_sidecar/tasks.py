@@ -16,9 +16,6 @@ class Flights(Generic[K, T]):
     def __init__(self) -> None:
         self._tasks: dict[K, asyncio.Task[T]] = {}
 
-    def __contains__(self, key: K) -> bool:
-        return key in self._tasks
-
     def __len__(self) -> int:
         return len(self._tasks)
 

@@ -94,7 +94,10 @@ def verify(arguments: Namespace) -> None:
     _show.answer(arguments, answer, _show.verified(answer))
     if answer["damaged"]:
         arguments.json = False  # The answer says it all.
-        raise ChecksumMismatch("what is damaged serves no more, and its next load fetches it anew")
+        raise ChecksumMismatch(
+            "what is damaged serves no more: the next load heals a cached model, "
+            "and a local one is yours to mend"
+        )
 
 
 def pin(arguments: Namespace) -> None:

@@ -81,7 +81,8 @@ def stats(figures: Stats) -> str:
 
 
 def status(model: ModelStatus, predictors: list[PredictorStats]) -> str:
-    latest = "not asked for yet" if model["latest"] is None else f"version {model['latest']}"
+    nothing = "none" if model["last_error"] else "not asked for yet"
+    latest = nothing if model["latest"] is None else f"version {model['latest']}"
     if newer := model.get("held_below"):
         latest += f"; LATEST holds it below version {newer}"
     versions = ", ".join(map(str, model["versions"][-10:])) or "-"
@@ -108,7 +109,10 @@ def status(model: ModelStatus, predictors: list[PredictorStats]) -> str:
 def verified(answer: Verified) -> str:
     lines = [f"{d['name']} version {d['version']}: {d['message']}" for d in answer["damaged"]]
     read = f"read {_count(answer['files'], 'file')} in {_count(answer['snapshots'], 'snapshot')}"
-    return "\n".join([*map(_one_line, lines), f"{read}: {len(lines) or 'none'} damaged"])
+    lines.append(f"{read}: {len(lines) or 'none'} damaged")
+    if unchecked := answer["unchecked"]:
+        lines.append(f"the checksums of {_count(unchecked, 'snapshot')} were out of reach")
+    return "\n".join(map(_one_line, lines))
 
 
 def _checksums(snapshot: SnapshotStatus) -> str:
@@ -117,7 +121,7 @@ def _checksums(snapshot: SnapshotStatus) -> str:
         for check in snapshot.get("checked", ())
     ]
     parts += ["the store's are yet to be checked"] if snapshot.get("checking") else []
-    return _one_line(f"version {snapshot['version']}: {', '.join(parts) or 'none to check'}")
+    return _one_line(f"version {snapshot['version']}: {', '.join(parts) or 'none checked'}")
 
 
 def _count(number: int, thing: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+from unicodedata import normalize
 
 from ..contract.errors import ChecksumMismatch, InvalidModel
 from ..contract.names import version_number
@@ -77,8 +78,8 @@ def check(claim: Claim, contents: Contents) -> None:
 
 def _all_claims(contents: Contents) -> list[Claim]:
     found = (c for at in origins(contents.paths, contents.entry) for c in _claims_in(at, contents))
-    # A list may name itself, since the shell makes the file before sha256sum runs.
-    return [claim for claim in dict.fromkeys(found) if claim.path != claim.origin]
+    # A list may name itself, its draft or its last signature, which were there as it was made.
+    return [c for c in dict.fromkeys(found) if not f"{c.path}.".startswith(f"{c.origin}.")]
 
 
 def _claims_in(origin: str, contents: Contents) -> Iterator[Claim]:
@@ -88,33 +89,49 @@ def _claims_in(origin: str, contents: Contents) -> Iterator[Claim]:
         entries = list(parse(_text(contents.locate(origin))))
     except InvalidModel as error:
         raise InvalidModel(f"cannot read the checksums in {origin!r}, as {error}") from None
+    version = version_number(contents.entry)
+    composed = {normalize("NFC", path): path for path in contents.paths if not path.isascii()}
 
     def place(path: str) -> str:
-        return posixpath.normpath(posixpath.join(folder, path))
+        """The path as the listing spells it: `v1` may be `001` there, and macOS splits accents."""
+        top, slash, rest = posixpath.normpath(posixpath.join(folder, path)).partition("/")
+        if slash and version is not None and version_number(top) == version:
+            top = contents.entry
+        return composed.get(normalize("NFC", whole := top + slash + rest), whole)
 
     paths = [p if place(p) in contents.paths else p.replace("\\", "/") for p, _ in entries]
-    start = _where_written_from(paths, lambda path: place(path) in contents.paths, not folder)
+    start = _where_written_from(paths, place, contents, beside=version is not None and not folder)
     for path, (_, digest) in zip(paths, entries, strict=True):
         yield Claim(place(path[start:]), method, digest, origin)
 
 
-def _where_written_from(paths: list[str], exists: Callable[[str], bool], at_top: bool) -> int:
+def _where_written_from(
+    paths: list[str], place: Callable[[str], str], contents: Contents, beside: bool
+) -> int:
     """`sha256sum out/*` starts every path with a folder that was not uploaded. Gives its length."""
     common = posixpath.commonprefix(paths)[:1024]
-    for start in (0, *(slash.end() for slash in re.finditer("/", common))):
-        if any(exists(path[start:]) for path in paths):
+    starts = [0, *(slash.end() for slash in re.finditer("/", common))]
+    # Beside the versions, `2/notes` is another version's file, even if there is a `notes` too.
+    within = f"{contents.entry}/" if beside else ""
+    for start in starts:
+        placed = [place(path[start:]) for path in paths]
+        if any(path in contents.paths and path.startswith(within) for path in placed):
             return start
-        first = (version_number(path[start:].partition("/")[0]) for path in paths)
-        if at_top and None not in first:
-            return start  # They are about other versions, whose files are not ours to match.
-    return 0
+    for start in reversed(starts) if beside else ():
+        if any(_in_version(path[start:]) for path in paths):
+            return start
+    return next((s for s in starts if any(place(p[s:]) in contents.paths for p in paths)), 0)
+
+
+def _in_version(path: str) -> bool:
+    top, slash, _ = path.partition("/")
+    return bool(slash) and version_number(top) is not None
 
 
 def _is_elsewhere(path: str, contents: Contents) -> bool:
-    top, slash, _ = path.partition("/")
-    if top == "..":
+    if (top := path.partition("/")[0]) == "..":
         return False
-    other_version = slash and contents.entry not in ("", top) and version_number(top) is not None
+    other_version = _in_version(path) and contents.entry not in ("", top)
     return bool(other_version or top in contents.left_out or _PASSING.search(path))
 
 
@@ -124,5 +141,5 @@ def _text(path: Path) -> str:
     if len(content) > MAX_BYTES:
         raise InvalidModel(f"it is over {MAX_BYTES >> 20} MiB: check that it is the right file")
     if b"\0" in content:
-        raise InvalidModel("it is not UTF-8 text: save it as that")
+        raise InvalidModel("it has NUL bytes, so is not UTF-8 text in lines: save it as that")
     return content.decode("utf-8-sig", "replace")

@@ -1,7 +1,6 @@
 """Reads SHA256SUMS, as sha256sum, shasum, openssl and people write it."""
 
 import re
-from collections.abc import Iterator
 
 from ..contract.errors import InvalidModel
 
@@ -14,19 +13,21 @@ _FORMS = [
     )
 ]
 _ESCAPES = {"\\\\": "\\", "\\n": "\n", "\\r": "\r"}
-_SIGNED = "-----BEGIN PGP SIGNED MESSAGE-----"
-_SIGNATURE = "-----BEGIN PGP SIGNATURE-----"
+_ARMOUR = re.compile(r"-----BEGIN PGP SIGNED MESSAGE-----|Hash: [\w, -]+")
 
 
-def parse(text: str) -> Iterator[tuple[str, str]]:
+def parse(text: str) -> list[tuple[str, str]]:
     """Each path, and its digest."""
-    in_header = False
+    entries, in_signature = [], False
     for number, spaced in enumerate(re.split(r"\r\n?|\n", text), 1):
-        if (line := spaced.strip()) == _SIGNATURE:
-            return
-        in_header = line == _SIGNED or (in_header and bool(line))
-        if line and not in_header and not line.startswith("#"):
-            yield _entry(line, number)
+        line = spaced.strip()
+        if line in ("-----BEGIN PGP SIGNATURE-----", "-----END PGP SIGNATURE-----"):
+            in_signature = "BEGIN" in line
+        elif line and not (in_signature or line.startswith("#") or _ARMOUR.fullmatch(line)):
+            entries.append(_entry(line, number))
+    if not entries:
+        raise InvalidModel("it has none: write it again with sha256sum, or delete it")
+    return entries
 
 
 def _entry(line: str, number: int) -> tuple[str, str]:

@@ -67,8 +67,11 @@ class Damage(TypedDict):
 
 
 class Verified(TypedDict):
+    """`unchecked` counts the snapshots whose checksums were out of reach."""
+
     snapshots: int
     files: int
+    unchecked: int
     damaged: list[Damage]
 
 

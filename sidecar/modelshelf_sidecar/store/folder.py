@@ -25,6 +25,10 @@ _OUR_NAMES = {
 _NOBODYS = {"lost+found", ".DS_Store"}
 
 
+class FolderTaken(ModelShelfError):
+    pass
+
+
 class CacheFolder:
     def __init__(self, path: Path) -> None:
         self.root = Path(os.path.realpath(path))
@@ -75,6 +79,11 @@ class CacheFolder:
         if self.is_whole():
             return
         if not self._is_ours():
+            if (self.root / FORMAT_FILE).exists():  # What it has put there is on no ledger of ours.
+                raise FolderTaken(
+                    f"the cache folder {self.root} was deleted, and another sidecar has taken it: "
+                    "this one stops, so give it a folder of its own"
+                )
             self._unlock()
             try:
                 self.claim(again=True)

@@ -9,7 +9,7 @@ import msgspec
 
 from .digests import DIGESTS
 from .folder import CacheFolder
-from .record import FILES, Record, read_record, this_boot
+from .record import FILES, RECORD, Record, read_record, this_boot
 from .snapshots import LOCK, Mark, delete, is_locked
 from .unfinished import Unfinished, clear_staging, find_blobs
 
@@ -23,6 +23,7 @@ class Found:
     marks: frozenset[Mark] = frozenset()
     used_ns: int = 0
     damaged: bool = False
+    published_ns: int = 0
     unread: bool = False  # its digests are yet to be taken
 
 
@@ -77,8 +78,9 @@ def _inspect(cache: CacheFolder, folder: Path, record: Record, blobs: dict[str, 
     for file, inode in zip(record.files, inodes, strict=True):
         if file.blob and blobs.get(file.blob) != inode:
             _share(cache, folder / FILES / file.path, file.blob, blobs)
+    published_ns = (folder / RECORD).stat().st_mtime_ns
     unread = record.has_digests and DIGESTS not in names
-    return Found(folder, record, marks, used_ns, unread=unread)
+    return Found(folder, record, marks, used_ns, published_ns=published_ns, unread=unread)
 
 
 def _share(cache: CacheFolder, file: Path, key: str, blobs: dict[str, int]) -> None:
