@@ -100,9 +100,9 @@ class Cache:
         self.unfinished -= dropped
         await self._delete(list(dropped))
 
-    def use(self, snapshot: Snapshot) -> None:
+    def leave_alone(self, snapshot: Snapshot) -> None:
+        """For a moment, in which a caller can lock it."""
         snapshot.fresh_until = time.monotonic() + self._fresh_seconds
-        self.touch(snapshot)
 
     def touch(self, snapshot: Snapshot) -> None:
         if snapshot.folder:

@@ -48,6 +48,7 @@ class Settings:
     preload: tuple[str, ...] = ()
     refresh_interval: float = 30
     poll_rate: float = 5
+    trace: Path | None = None
 
     def token(self) -> str | None:
         return read_token(self.token_file) if self.token_file else None
@@ -137,6 +138,7 @@ OPTIONS = (
     ),
     Option("poll_rate", "N", "the most listings a second that polls make (default: 5)", _rate),
     Option("ready_file", "NAME", "a version is complete only with this file in it", _file_name),
+    Option("trace", "FILE", "records the requests, for `modelshelf simulate`", parse_path),
     Option(
         "preload",
         "NAME",
@@ -195,6 +197,8 @@ def _checked(settings: Settings) -> Settings:
             f"other machines can reach {listen}, so it needs a token: "
             "give --token-file FILE, or listen on 127.0.0.1"
         )
+    if settings.trace and settings.trace.resolve().is_relative_to(settings.cache_dir.resolve()):
+        raise BadRequest("the cache folder takes no other files: put the trace outside it")
     check_apart(settings.cache_dir, filter(None, (settings.models, *settings.model.values())))
     return settings
 

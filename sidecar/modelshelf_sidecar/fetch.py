@@ -161,7 +161,7 @@ class Fetcher:
 
     def _admit(self, snapshot: Snapshot) -> Snapshot:
         self._cache.admit(snapshot)
-        self._cache.use(snapshot)  # Fresh from the start, so that its callers get to see it.
+        self._cache.leave_alone(snapshot)  # so that its callers get to see it
         return snapshot
 
     @contextmanager

@@ -6,14 +6,13 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from functools import partial
 
-from .cache import Cache
 from .contract.errors import BadRequest, CacheFull, ModelNotFound, ModelNotReady, error_for
 from .contract.wire import Outdated, PredictorStats, Problem, Report, Served, Serving
 from .events import Event, Events
 from .inventory import Inventory
-from .poller import Poller
 from .resolver import Resolver
 from .snapshot import Snapshot
+from .usage import Usage
 
 MAX_SWAP_SECONDS = 600
 _RECONNECT_SECONDS = 1.0  # how long after our start a predictor may still be unknown
@@ -23,11 +22,11 @@ _LOOK_AGAIN_SECONDS = 0.1
 
 class Predictors:
     def __init__(
-        self, inventory: Inventory, cache: Cache, resolver: Resolver, poller: Poller, events: Events
+        self, inventory: Inventory, resolver: Resolver, usage: Usage, events: Events
     ) -> None:
         self.hits = 0
-        self._inventory, self._cache, self._resolver = inventory, cache, resolver
-        self._poller, self._events = poller, events
+        self._inventory, self._resolver = inventory, resolver
+        self._usage, self._events = usage, events
         self._summaries: dict[str, PredictorStats] = {}
         self._served: dict[str, dict[str, list[Served]]] = {}  # by predictor, and then by name
         self._streams: dict[str, object] = {}
@@ -66,8 +65,7 @@ class Predictors:
                 loaded[snapshot.id] = entry["busy"]
                 before = (e["hits"] for e in earlier.get(name, ()) if e["asked"] == entry["asked"])
                 if entry["busy"] or entry["hits"] != next(before, 0):
-                    self._cache.touch(snapshot)
-                    self._poller.note_use(name)
+                    self._usage.note(name, entry["asked"], snapshot)
             if self._is_outdated(entry):
                 revision = self._wanted_revision(entry)
                 outdated.append({"name": name, "asked": entry["asked"], "revision": revision})

@@ -24,6 +24,7 @@ from .contract.sizes import format_size
 from .poller import Polling
 from .reports import Reports
 from .shelf import Patience, Shelf
+from .sizing.recorder import Recorder
 from .sources import open_source
 from .store.folder import CacheFolder, unlink_if_same
 from .store.volume import explained_disk_errors
@@ -67,6 +68,9 @@ async def _serve(settings: Settings, embedded: str | None, on_start: Callable[[]
         stack.callback(folder.release)
         polling = Polling(settings.refresh_interval, settings.poll_rate)
         shelf = Shelf(folder, catalog, Patience(), polling)
+        if settings.trace:
+            shelf.usage.recorder = Recorder(settings.trace)
+            stack.push_async_callback(shelf.usage.recorder.close)
         service = Service(shelf, Reports(shelf))
         # Listening comes first, so that a request during the start waits instead of failing.
         app = main_app(service, guard, started)

@@ -28,6 +28,7 @@ from .store.recovery import recover
 from .store.snapshots import LOCK, lacks_files
 from .store.unfinished import Unfinished
 from .tasks import cancel, for_each
+from .usage import Usage
 
 log = logging.getLogger(__name__)
 
@@ -61,9 +62,8 @@ class Shelf:
         self.refresher = Refresher(catalog, self.inventory, self.resolver)
         self.poller = Poller(catalog, self.refresher, polling)
         self.inventory.on_named = self.poller.watch
-        self.predictors = Predictors(
-            self.inventory, self.cache, self.resolver, self.poller, self.events
-        )
+        self.usage = Usage(self.cache, self.poller)
+        self.predictors = Predictors(self.inventory, self.resolver, self.usage, self.events)
         self.leases = Leases(folder, self.inventory, self.cache, self.room)
         self.pins = Pins(folder, self.inventory, self.cache, self.room)
         self.hits = self.misses = 0
@@ -111,8 +111,8 @@ class Shelf:
         snapshot = at_hand or await self._wait_for(name, version, timeout)
         self.hits += at_hand is not None
         self.misses += at_hand is None
-        self.cache.use(snapshot)
-        self.poller.note_use(name)
+        self.cache.leave_alone(snapshot)
+        self.usage.note(name, version, snapshot)
         return {
             "name": name,
             "version": snapshot.version,

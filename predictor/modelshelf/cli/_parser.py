@@ -9,6 +9,7 @@ from modelshelf_sidecar.config import OPTIONS
 from modelshelf_sidecar.contract.addresses import DEFAULT_ADDRESS
 
 from . import _commands
+from ._simulate import simulate
 
 
 class _OneRepository(Action):
@@ -73,4 +74,18 @@ def build_parser() -> ArgumentParser:
     )
     for run in (_commands.status, _commands.pin, _commands.unpin):
         client_command(run, "NAME")
+    sizing = command(simulate)
+    sizing.add_argument(
+        "trace", metavar="TRACE", help="a CSV file of time,model,bytes, or its gzip"
+    )
+    sizing.add_argument(
+        "--disk-budget",
+        metavar="SIZE",
+        action="append",
+        help="of each replica; repeat it, or write 20GB,40GB (default: a range of sizes)",
+    )
+    sizing.add_argument(
+        "--replicas", metavar="N", type=int, default=1, help="to route requests among, by name"
+    )
+    sizing.add_argument("--json", action="store_true", help="print JSON, for scripts")
     return parser

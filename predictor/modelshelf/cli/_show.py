@@ -42,7 +42,7 @@ def models(statuses: list[ModelStatus], everything: bool) -> None:
         print(f"no models{hint}")
         return
     heading = ["NAME", "STATE", "LATEST", "HERE", "SIZE", "FORMAT", "HELD BY"]
-    print(_table([heading, *map(_model_row, statuses)]))
+    print(table([heading, *map(_model_row, statuses)]))
     for status in statuses:
         if error := status["last_error"]:
             print(f"\n{status['name']}: {_one_line(error['message'])}")
@@ -54,7 +54,7 @@ def stats(figures: Stats) -> str:
     memory_hits = f"{figures['memory_hits']:,}"
     disk, loads = figures["disk"], figures["hits"] + figures["misses"]
     used = f"{format_size(disk['used'])} of {format_size(disk['budget'])}"
-    totals = _table(
+    totals = table(
         [
             ["disk used", f"{used} ({disk['used'] / disk['budget']:.0%})"],
             ["disk reserved", format_size(disk["reserved"])],
@@ -77,7 +77,7 @@ def stats(figures: Stats) -> str:
     )
     heading = ["PREDICTOR", "MEMORY", "MODELS", "HITS", "MISSES", "EVICTIONS"]
     rows = list(map(_predictor_row, figures["predictors"]))
-    return f"{totals}\n\n{_table([heading, *rows])}" if rows else totals
+    return f"{totals}\n\n{table([heading, *rows])}" if rows else totals
 
 
 def status(model: ModelStatus, predictors: list[PredictorStats]) -> str:
@@ -100,10 +100,8 @@ def status(model: ModelStatus, predictors: list[PredictorStats]) -> str:
     rows += [
         [_predictor_name(p), "-", "not in its memory"] for p in predictors if p["id"] not in having
     ]
-    served = (
-        _table([["PREDICTOR", "SERVES", "WHY"], *rows]) if rows else "no predictor is connected"
-    )
-    return f"{_table(facts)}\n\n{served}"
+    served = table([["PREDICTOR", "SERVES", "WHY"], *rows]) if rows else "no predictor is connected"
+    return f"{table(facts)}\n\n{served}"
 
 
 def verified(answer: Verified) -> str:
@@ -178,7 +176,7 @@ def _model_row(status: ModelStatus) -> list[str]:
     ]
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def table(rows: Sequence[Sequence[str]]) -> str:
     """Plain columns that are never wrapped or cut, so that grep and awk work on them."""
     from rich.cells import cell_len, set_cell_size
 

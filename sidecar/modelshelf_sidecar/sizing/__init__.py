@@ -1,0 +1,1 @@
+"""How large a cache is needed: recording requests, and replaying them."""
