@@ -170,7 +170,7 @@ class TestWithSignaturesChecked:
 
         assert read(sidecar.path("m")) == {"w": b"w"}
 
-    def test_a_private_ca(self, own_minio, serve, tmp_path):
+    def test_a_private_ca_directly_and_through_a_proxy(self, own_minio, serve, relay, tmp_path):
         certificate = (authority := trustme.CA()).issue_cert("127.0.0.1")
         files = {
             "ca.pem": authority.cert_pem.bytes(),
@@ -184,6 +184,15 @@ class TestWithSignaturesChecked:
         assert "set AWS_CA_BUNDLE" in serve("--models", uri).load("m").message
         trusting = serve("--models", uri, env={"AWS_CA_BUNDLE": tmp_path / "ca.pem"})
         assert read(trusting.path("m")) == {"w": content("w", 5 * MiB)}
+
+        relay.upstream_port, proxy = server.port, relay.url.replace("//", "//me:p%40ss@")
+        env = {**trusting.env, "https_proxy": proxy, "NO_PROXY": None, "no_proxy": None}
+        assert read(serve("--models", uri, env=env).path("m")) == {"w": content("w", 5 * MiB)}
+        logins = [
+            {k.lower(): v for k, v in r.headers.items()}["proxy-authorization"]
+            for r in relay.requests
+        ]
+        assert (len(logins) > 1, set(logins)) == (True, {"Basic bWU6cEBzcw=="})
 
     @pytest.mark.parametrize("supply", ["keys", "process"])
     def test_credentials_that_expire_while_it_runs(self, own_minio, serve, tmp_path, supply):

@@ -1,14 +1,16 @@
 """Checks a Predictor's arguments, and makes the parts that depend on which were given."""
 
 import os
+from collections.abc import Mapping
 from functools import partial
 
 from modelshelf_sidecar.contract.errors import BadRequest
 
 from ._batching import Batcher
-from ._embedded import EmbeddedTransport, Models
 from ._transport import Transport
 from .runtimes._base import run_batch
+
+Models = str | os.PathLike[str] | Mapping[str, str | os.PathLike[str]]
 
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_BATCH_DELAY = 0.005
@@ -30,6 +32,8 @@ def transport(
         return Transport(sidecar, token)
     if (sidecar, token) != (None, None):
         raise BadRequest("give models= to start a sidecar, or sidecar= and token= to use one")
+    from ._embedded import EmbeddedTransport  # Imported late, as only this use needs it.
+
     return EmbeddedTransport(models, cache_dir, disk_budget)
 
 

@@ -44,11 +44,11 @@ from modelshelf_sidecar.contract.owner import (
 )
 from modelshelf_sidecar.contract.sizes import format_size, parse_size
 
+from ._arguments import Models
 from ._calls import Request, Response
 from ._transport import Transport
 
 Address = str | os.PathLike[str]
-Models = Address | Mapping[str, Address]
 
 _START_SECONDS = 120
 _STOP_SECONDS = 10

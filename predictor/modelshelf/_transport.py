@@ -4,7 +4,6 @@ Each request has a connection of its own. That costs little on localhost, and it
 threads or event loops to share, for a fork to inherit or for a restart to break.
 """
 
-import http.client
 import os
 import socket
 from contextlib import ExitStack
@@ -68,6 +67,8 @@ class Transport(_Transport):
 
     def open_stream(self, target: str) -> socket.socket:
         """A socket that has the body of an endless answer to read."""
+        import http.client
+
         # HTTP/1.0 has no chunks, so the socket carries the body as it is.
         lines = [f"GET {target} HTTP/1.0", *map(": ".join, self._headers.items()), "", ""]
         with ExitStack() as unless_open:
@@ -98,6 +99,8 @@ class Transport(_Transport):
         return link
 
     def _send(self, request: Request) -> Response:
+        import http.client  # Imported late: with ssl and email, it is a third of our import time.
+
         address = self.address
         host = (
             ("localhost", 80) if isinstance(address, UnixAddress) else (address.host, address.port)

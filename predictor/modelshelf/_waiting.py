@@ -65,6 +65,9 @@ class Deadline:
             )
 
 
+NO_DEADLINE = Deadline("", None)
+
+
 def _abandon(outcome: Outcome[T], unclaimed: Callable[[T], None] | None) -> None:
     if not outcome.cancel() and unclaimed:
         outcome.when_given(unclaimed)

@@ -18,14 +18,15 @@ from modelshelf_sidecar.contract.wire import Refreshed
 
 from . import _arguments, _calls
 from ._admission import Admission
+from ._arguments import Models
 from ._budget import Budget
 from ._calls import Version
-from ._embedded import Models
 from ._gauge import gauge_for
+from ._lease import Lease
 from ._link import Link
 from ._loading import Loading
 from ._memory import ON_EVENT_LOOP, Key, Memory, Resident
-from ._waiting import Deadline
+from ._waiting import NO_DEADLINE, Deadline
 from ._workers import Lanes
 from .runtimes import _loading_with
 from .runtimes._options import Options
@@ -100,23 +101,14 @@ class Predictor:
         self, name: str, input: Any, version: Version = "latest", timeout: float | None = None
     ) -> Any:
         """Calls the model on `input`. `timeout` limits the wait for its turn, not the call."""
-        return self.infer(name, input, version, timeout).output
+        return self._call(name, input, version, timeout)[0]
 
     def infer(
         self, name: str, input: Any, version: Version = "latest", timeout: float | None = None
     ) -> Prediction:
         """`predict`, with the version that answered."""
-        user, deadline = threading.get_ident(), Deadline(name, timeout)
-        resident = self._acquire(_key(name, version), user, deadline)
-        try:
-            _check_callable(resident)
-            if self._batcher:
-                output = deadline.wait(self._batcher.submit(resident, input, timeout))
-            else:
-                output = resident.model(input)
-            return Prediction(output, resident.lease.version, resident.lease.revision)
-        finally:
-            self._memory.release(resident, user)
+        output, lease = self._call(name, input, version, timeout)
+        return Prediction(output, lease.version, lease.revision)
 
     async def apredict(
         self, name: str, input: Any, version: Version = "latest", timeout: float | None = None
@@ -133,7 +125,8 @@ class Predictor:
             self._loading.request(key, ON_EVENT_LOOP), unclaimed=release
         )
         try:
-            _check_callable(resident)
+            if not callable(resident.model):
+                raise _not_callable(resident)
             if self._batcher:
                 call = self._batcher.submit(resident, input, timeout)
             else:
@@ -207,6 +200,24 @@ class Predictor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _call(
+        self, name: str, input: Any, version: Version, timeout: float | None
+    ) -> tuple[Any, Lease]:
+        """Every hit pays for this, so it builds nothing that a hit does not need."""
+        user, memory = threading.get_ident(), self._memory
+        deadline = NO_DEADLINE if timeout is None else Deadline(name, timeout)
+        # A name that is loaded has been checked.
+        plain = type(name) is str and version == "latest" and memory.acquire((name, None), user)
+        resident = plain or self._acquire(_key(name, version), user, deadline)
+        try:
+            if not callable(model := resident.model):
+                raise _not_callable(resident)
+            if self._batcher:
+                return deadline.wait(self._batcher.submit(resident, input, timeout)), resident.lease
+            return model(input), resident.lease
+        finally:
+            memory.release(resident, user)
+
     def _acquire(self, key: Key, user: int, deadline: Deadline) -> Resident:
         if resident := self._memory.acquire(key, user):
             return resident
@@ -234,12 +245,11 @@ def _key(name: str, version: Version) -> Key:
     return parse_name(name), None if version == "latest" else parse_version(version)
 
 
-def _check_callable(resident: Resident) -> None:
-    if not callable(resident.model):
-        raise BadRequest(
-            f"{resident.lease.name!r} was loaded as a {type(resident.model).__name__}, which "
-            "cannot be called: have loader= return a function, or reach the object through use()"
-        )
+def _not_callable(resident: Resident) -> BadRequest:
+    return BadRequest(
+        f"{resident.lease.name!r} was loaded as a {type(resident.model).__name__}, which "
+        "cannot be called: have loader= return a function, or reach the object through use()"
+    )
 
 
 _open: weakref.WeakSet[Predictor] = weakref.WeakSet()

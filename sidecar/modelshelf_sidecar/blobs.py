@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -11,7 +12,7 @@ from pathlib import Path
 from .contract.digest import digest
 from .contract.errors import UpstreamError
 from .download import MIN_RANGE, Download
-from .lane import RANGES_AT_ONCE, Lane
+from .lane import RANGES_AT_ONCE, SMALL_FILES_AT_ONCE, Lane
 from .sources.base import File, Source
 from .store.partial import progress
 from .tasks import Flights, for_each, together
@@ -85,12 +86,12 @@ class Blobs:
 
         async def download(key: str, lane: Lane) -> None:
             own.add(key)
-            file, target, done = files[key], self._folder / key, {}
+            file, target, done = files[key], f"{self._folder}/{key}", {}
             if key in self._begun:
                 self._begun.remove(key)
                 done = await asyncio.to_thread(progress, target, file.size)
             await Download(source, file, target, meter.add, done).run(lane)
-            self._whole[key] = target.stat().st_mtime_ns
+            self._whole[key] = time.time_ns()
 
         async def fetch_one(lane: Lane, key: str) -> None:
             while key not in self._whole:
@@ -102,10 +103,11 @@ class Blobs:
 
         large = [key for key, file in files.items() if file.size > MIN_RANGE]
         small = [key for key, file in files.items() if file.size <= MIN_RANGE]
-        await together(
-            for_each(keys, partial(fetch_one, Lane(self._threads, sharers)), RANGES_AT_ONCE)
-            for keys, sharers in ((large, self._large), (small, self._small))
+        lanes = (
+            (large, Lane(self._threads, self._large, RANGES_AT_ONCE)),
+            (small, Lane(self._threads, self._small, SMALL_FILES_AT_ONCE)),
         )
+        await together(for_each(keys, partial(fetch_one, lane), lane.turns) for keys, lane in lanes)
 
     async def delete(self, keys: Collection[str]) -> None:
         await self._downloads.cancel(keys)

@@ -74,7 +74,7 @@ class Cache:
 
     def readmit(self, found: Found) -> Snapshot:
         record, snapshot = found.record, found.record.snapshot(found.folder)
-        costs = record.costs(snapshot.id, self.blocks)
+        costs = record.costs(snapshot.id, self.blocks, found.record_bytes)
         if found.damaged:  # It shares nothing, answers for nothing, and goes once it is idle.
             snapshot.damaged = True
             self.ledger.claim(snapshot.id, {snapshot.id: sum(costs.values())})

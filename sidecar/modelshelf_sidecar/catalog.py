@@ -58,6 +58,7 @@ class Catalog:
         ready_file: str | None = None,
     ) -> None:
         self.named = named
+        self._host = repository.host if repository else ""
         self._repository, self._depth, self._ready_file = repository, name_depth, ready_file
         self._rejected: Recent[str, dict[str, Failure]] = Recent(
             _MAX_REJECTED
@@ -74,15 +75,15 @@ class Catalog:
         return None
 
     def host_of(self, name: str) -> str:
-        source = self.named.get(name, self._repository)
-        return source.host if source else ""
+        return self.named[name].host if name in self.named else self._host
 
     def leads_to(self, name: str, key: str) -> bool:
         """Whether the name can stand for the source with this key, under today's settings."""
         if (source := self.source_of(name)) is None:
             return False
-        by_stem = name not in self.named and formats.model_stem(key) == source.key
-        return by_stem or key == source.key
+        return key == source.key or (
+            name not in self.named and formats.model_stem(key) == source.key
+        )
 
     async def resolve(
         self, name: str, version: int | None, cached: int | None = None, since: float | None = None
@@ -140,17 +141,18 @@ class Catalog:
         else:
             self._rejected.pop(name, None)
 
-    async def names(self) -> tuple[set[str], str | None]:
-        """All that may be models, and a notice if the repository looks like none."""
+    async def names(self) -> tuple[list[str], str | None]:
+        """All that may be models, sorted, and a notice if the repository looks like none."""
         if (repository := self._repository) is None:
-            return set(self.named), None
+            return sorted(self.named), None
         try:
             names, notice = await self._ask(repository, lambda: list_names(repository, self._depth))
         except RootMissing as error:
             if not self.named:
                 raise
-            names, notice = set(), str(error)
-        return names | set(self.named), notice
+            names, notice = [], str(error)
+        # Both are in order already, or nearly, which keeps this short for the event loop.
+        return list(dict.fromkeys(sorted([*names, *self.named]))), notice
 
     async def _ask(self, source: Source, question: Callable[[], T]) -> T:
         return await self._threads[source.host].run(question)

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from functools import partial
-from pathlib import Path
 
 from .lane import RANGES_AT_ONCE, Lane
 from .sources.base import File, Interrupted, Source
@@ -23,7 +22,7 @@ class Download:
         self,
         source: Source,
         file: File,
-        target: Path,
+        target: str,
         count: Callable[[int], None],
         progress: Mapping[int, int],  # of an earlier sidecar's download into `target`
     ) -> None:
@@ -31,15 +30,20 @@ class Download:
         self._progress = progress
         self._step = min(max(-(-file.size // (RANGES_AT_ONCE << 20)) << 20, MIN_RANGE), MAX_RANGE)
         self._lock = threading.Lock()
+        # The kernel lets one thread write to a file at a time, and has the others spin meanwhile.
+        self._writing = threading.Lock()
         self._created, self._abandoned = bool(progress), False
-        self._missing = file.size
+        self._missing, self._first_bytes = file.size, b""
 
     async def run(self, lane: Lane) -> None:
         async def copy(start: int) -> None:
             await lane.run(partial(self._copy, start))
 
         try:
-            await for_each(range(0, self._file.size, self._step), copy, RANGES_AT_ONCE)
+            if self._file.size <= self._step:
+                await copy(0)
+            else:
+                await for_each(range(0, self._file.size, self._step), copy, RANGES_AT_ONCE)
         except BaseException:
             # A thread may sit in a stalled read. It need not end now, only leave the path alone.
             await asyncio.to_thread(self._abandon)
@@ -54,7 +58,7 @@ class Download:
             with self._lock:
                 self._missing -= end - start
                 if not self._missing:
-                    blob.finish(descriptor, self._file.size)
+                    blob.finish(descriptor, self._file.size, self._first_bytes)
         finally:
             os.close(descriptor)
 
@@ -68,7 +72,10 @@ class Download:
                     self._check_wanted()
                     if at + len(piece) > end:
                         raise Interrupted(f"{self._source} sends more than was asked for")
-                    blob.write(descriptor, piece, at)
+                    with self._writing:
+                        blob.write(descriptor, piece, at)
+                    if not at and len(piece) >= 4:
+                        self._first_bytes = bytes(piece[:4])
                     at += len(piece)
                     blob.note_progress(descriptor, self._file.size, start // self._step, start, at)
                     self._count(len(piece))
@@ -83,8 +90,8 @@ class Download:
         with self._lock:
             self._check_wanted()
             if not self._created:
-                blob.create(self._target, self._file.size)
                 self._created = True
+                return blob.create(self._target, self._file.size)
             return os.open(self._target, os.O_RDWR)
 
     def _abandon(self) -> None:

@@ -147,8 +147,10 @@ class Fetcher:
 
     async def _check(self, revision: Revision, record: Record, replacing: Snapshot | None) -> None:
         assert isinstance(revision.root, RemoteSource)
-        blobs = {file.path: self._folder.blobs / file.blob for file in record.files if file.blob}
-        await self._audit.gate.check_declared(revision, lambda p: blobs.get(p, Path(os.devnull)))
+        blobs = {
+            file.path: f"{self._folder.blobs}/{file.blob}" for file in record.files if file.blob
+        }
+        await self._audit.gate.check_declared(revision, lambda p: Path(blobs.get(p, os.devnull)))
         model = self._inventory.by_source.get(record.source)
         if replacing or (model and model.awaits_healing(record.version)):
             await self._audit.gate.check_against_store(revision.root, record)

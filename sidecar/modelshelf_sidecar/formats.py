@@ -31,6 +31,7 @@ _BY_SUFFIX = {
     ".pkl": "pickle",
     **dict.fromkeys(_ARCHIVES, "archive"),
 }
+_SUFFIXES = tuple(_BY_SUFFIX)
 _TRANSFORMERS_WEIGHTS = re.compile(r"(model|pytorch_model)\b.*\.(safetensors|bin)(\.index\.json)?")
 _NO_WEIGHTS = re.compile(r"\..*|.*\.(json|txt|md|model|jinja)")
 _WEIGHT_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.safetensors")
@@ -54,10 +55,9 @@ def detect(paths: Collection[str]) -> str | None:
         return "savedmodel"
     if "MAR-INF/MANIFEST.json" in paths:
         return "torchserve"
+    known = [lower for path in top if (lower := path.lower()).endswith(_SUFFIXES)]
     for suffix, name in _BY_SUFFIX.items():
-        if any(path.lower().endswith(suffix) for path in top) and (
-            name != "archive" or len(top) == 1
-        ):
+        if any(path.endswith(suffix) for path in known) and (name != "archive" or len(top) == 1):
             return name
     if "onnx/model.onnx" in paths:  # as the Hub has it
         return "onnx"

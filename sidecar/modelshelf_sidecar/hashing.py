@@ -25,10 +25,10 @@ class _Hash(Protocol):
     def digest(self) -> bytes: ...
 
 
-def digests(pieces: Iterable[bytes], methods: Sequence[Method]) -> list[str]:
+def digests(pieces: Iterable[bytes | memoryview], methods: Sequence[Method]) -> list[str]:
     """In hexadecimal."""
     hashes = [_InParts(a, size) if size else _new(a) for a, size in methods]
-    for piece in pieces:
+    for piece in map(bytes, pieces):
         check_wanted()
         for running in hashes:
             running.update(piece)

@@ -15,6 +15,7 @@ from .sources.base import Changed, Checksum, File, Interrupted, RemoteSource
 from .sources.retry import retrying
 from .store.digests import FileDigest, read_digests
 from .store.record import FILES, RECORD, Record, StoredFile, read_record
+from .tasks import check_wanted
 
 _REMEMBERED_FILES = 10_000
 
@@ -59,6 +60,7 @@ class Inspector:
         earlier, root = read_digests(folder, len(record.files)), root_of(record)
         flaws, found, out_of_reach = [], [], False
         for index, file in enumerate(record.files):
+            check_wanted()
             path = folder / FILES / file.path
             try:
                 try:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 
 RANGES_AT_ONCE = 32
+SMALL_FILES_AT_ONCE = 160  # They wait for the store far longer than they take to copy.
 
 _LEAST_TURNS = 4
 
@@ -12,19 +13,19 @@ _LEAST_TURNS = 4
 class Lane:
     """One fetch's turns at the threads.
 
-    The fetches in a lane divide RANGES_AT_ONCE between them, but each has a few turns whatever the
+    The fetches in a lane divide its turns between them, but each has a few turns whatever the
     others hold, so a stalled one stops nobody else.
     """
 
-    def __init__(self, threads: Executor, sharers: set["Lane"]) -> None:
-        self._threads, self._sharers = threads, sharers
+    def __init__(self, threads: Executor, sharers: set["Lane"], turns: int) -> None:
+        self._threads, self._sharers, self.turns = threads, sharers, turns
         self._running = 0
         self._next = asyncio.Lock()
         self._one_ended = asyncio.Event()
 
     async def run(self, work: Callable[[], None]) -> None:
         async with self._next:
-            while self._running >= max(RANGES_AT_ONCE // max(len(self._sharers), 1), _LEAST_TURNS):
+            while self._running >= max(self.turns // max(len(self._sharers), 1), _LEAST_TURNS):
                 self._one_ended.clear()
                 await self._one_ended.wait()
         self._running += 1

@@ -140,7 +140,9 @@ class Layout:
 
     def _word_in(self, file: File) -> str:
         size = min(file.size, _MAX_LATEST_BYTES)
-        content = retrying(lambda: b"".join(self.source.read(file, 0, size))) if size else b""
+        content = (
+            retrying(lambda: b"".join(map(bytes, self.source.read(file, 0, size)))) if size else b""
+        )
         return content.decode("utf-8-sig", "replace").strip().strip("\"'/")
 
 

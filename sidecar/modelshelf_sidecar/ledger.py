@@ -35,9 +35,12 @@ class Ledger:
 
     def claim(self, owner: str, costs: Costs) -> int:
         """Adds to what the owner has. Returns the bytes that were not counted yet."""
-        added, earlier = self._news(costs), self.costs_of(owner)
+        added, earlier, sharers = 0, self.costs_of(owner), self._sharers
+        for item, size in costs.items():
+            if item not in earlier:
+                added += 0 if item in sharers else size
+                sharers[item] = sharers.get(item, 0) + 1
         self._claims[owner] = {**earlier, **costs}
-        self._sharers.update(item for item in costs if item not in earlier)
         self._claimed += added
         return added
 

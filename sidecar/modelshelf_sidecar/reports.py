@@ -3,6 +3,7 @@
 import asyncio
 import time
 from bisect import bisect_right
+from itertools import islice
 
 from cachetools import TTLCache
 
@@ -14,11 +15,13 @@ from .shelf import Shelf
 from .tasks import for_each
 
 _PAGING_SECONDS = 300
+_BETWEEN_HITS = 16  # models that a listing describes at a time
 
 
 class Reports:
     def __init__(self, shelf: Shelf) -> None:
         self._shelf = shelf
+        self._sorted: list[str] = []
         # The repository's names, kept between the pages of one listing.
         self._listed: TTLCache[None, tuple[list[str], str | None]] = TTLCache(1, _PAGING_SECONDS)
 
@@ -68,16 +71,18 @@ class Reports:
         statuses: dict[str, ModelStatus] = {}
 
         async def describe(name: str) -> None:
-            if not everything:
-                statuses[name] = self._status(name)
-                return
             try:
                 statuses[name] = await self._status_at_source(name)
             except ModelNotFound:
                 if name in self._shelf.catalog.named:  # Otherwise it is an empty folder.
                     statuses[name] = self._status(name)
 
-        await for_each(wanted, describe, at_once=16)
+        if everything:
+            await for_each(wanted, describe, at_once=16)
+        for number, name in enumerate(() if everything else wanted):
+            statuses[name] = self._status(name)
+            if not number % _BETWEEN_HITS:
+                await asyncio.sleep(0)
         return {
             "models": [statuses[name] for name in wanted if name in statuses],
             "next": wanted[-1] if start + limit < len(names) else None,
@@ -90,15 +95,18 @@ class Reports:
         return on_disk | self._shelf.predictors.without_room()
 
     def _known_names(self) -> list[str]:
-        shelf, inventory = self._shelf, self._shelf.inventory
-        return sorted(
-            {*shelf.catalog.named, *inventory.by_name, *inventory.pinned, *shelf.fetcher.running}
-        )
+        """Names are only ever added to the inventory, so the sorted ones are kept."""
+        shelf, by_name = self._shelf, self._shelf.inventory.by_name
+        if len(self._sorted) != len(by_name):
+            self._sorted += islice(by_name, len(self._sorted), None)
+            self._sorted.sort()
+        others = {*shelf.catalog.named, *shelf.inventory.pinned, *shelf.fetcher.running}
+        more = [name for name in others if name not in by_name]
+        return sorted(self._sorted + more) if more else self._sorted
 
     async def _all_names(self, after: str) -> tuple[list[str], str | None]:
         if not after or (listed := self._listed.get(None)) is None:
-            names, notice = await self._shelf.catalog.names()
-            listed = self._listed[None] = sorted(names), notice
+            listed = self._listed[None] = await self._shelf.catalog.names()
         return listed
 
     async def _status_at_source(self, name: str) -> ModelStatus:

@@ -35,10 +35,10 @@ def find_in_repository(repository: Source, name: str) -> Layout:
     raise ModelNotFound(f"{name!r} is not among the models in {repository}: {advice}")
 
 
-def list_names(repository: Source, depth: int) -> tuple[set[str], str | None]:
+def list_names(repository: Source, depth: int) -> tuple[list[str], str | None]:
     """What may be models, empty folders among them, and a notice if it looks like one model."""
     sample = _sample(repository)
-    names = set() if _is_a_model(sample) else set(_names(repository, depth))
+    names = [] if _is_a_model(sample) else list(_names(repository, depth))
     return names, _notice(repository, sample)
 
 

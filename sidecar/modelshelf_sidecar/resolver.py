@@ -69,14 +69,13 @@ class Resolver:
 
     async def at_hand(self, name: str, version: int | None) -> Snapshot | None:
         """`serving`, unless its path has been deleted behind our back."""
-        if snapshot := self.serving(name, version):
-            if snapshot.folder:
-                there = os.path.exists(snapshot.path)
-            else:  # In a thread, since a local model may be on a network mount that hangs.
-                there = await self._catalog.exists_locally(snapshot.path)
-            if not there:
-                self._inventory.condemn(snapshot)
-                self._events.publish(Event("report", {}))
+        snapshot = self.serving(name, version)
+        if not snapshot or (snapshot.folder and os.access(snapshot.path, os.F_OK)):
+            return snapshot
+        # In a thread, since a local model may be on a network mount that hangs.
+        if snapshot.folder or not await self._catalog.exists_locally(snapshot.path):
+            self._inventory.condemn(snapshot)
+            self._events.publish(Event("report", {}))
         return self.serving(name, version)
 
     async def present(self, name: str, version: int | None) -> Snapshot:

@@ -1,9 +1,10 @@
 """One version of a model, exactly as its source listed it."""
 
 import os
+import re
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from . import formats
 from .contract.digest import digest
@@ -102,7 +103,7 @@ class Revision:
                 cause = "has an empty, '.' or '..' part"
             elif max(map(len, parts)) > MAX_PART_BYTES or len(path.encode()) > MAX_PATH_BYTES:
                 cause = f"is over {MAX_PATH_BYTES} bytes long, or {MAX_PART_BYTES} in one part"
-            elif any(str(folder) in self.paths for folder in PurePosixPath(path).parents):
+            elif any(path[: slash.start()] in self.paths for slash in re.finditer("/", path)):
                 cause = "lies below a key that is a file"
             else:
                 continue

@@ -2,11 +2,13 @@
 
 import random
 from collections import OrderedDict
+from math import inf
 from typing import NamedTuple
 
 from .contract.recent import Recent
 
 _RECENTLY_USED = 1000
+_USE_SECONDS = 0.1
 
 
 class _Wait(NamedTuple):
@@ -37,8 +39,9 @@ class Rota:
         self._waits.move_to_end(name)
 
     def note_use(self, name: str, now: float) -> None:
-        self._used[name] = now
-        self._used.move_to_end(name)
+        if now - self._used.get(name, -inf) > _USE_SECONDS:  # Every hit comes by here.
+            self._used[name] = now
+            self._used.move_to_end(name)
 
     def drop(self, name: str) -> None:
         self._waits.pop(name, None)

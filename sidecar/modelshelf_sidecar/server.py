@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import gc
 import logging
 import os
 import signal
@@ -13,6 +14,7 @@ from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import NoReturn
 
+import uvloop
 from aiohttp import web
 
 from .catalog import Catalog
@@ -36,6 +38,8 @@ from .web.routes import Service
 log = logging.getLogger(__name__)
 
 _GOODBYE_SECONDS = 2
+_GIL_SECONDS = 0.001  # how long a thread that parses a listing can keep a hit from its next step
+_GC_THRESHOLD = 20_000  # objects; at the usual 700, one fetch of many files causes dozens
 _SOCKET_CHECK_SECONDS = 0.5
 
 
@@ -45,7 +49,9 @@ def serve(
     """Serves until a signal comes or, when embedded, until the folder's last user has gone."""
     os.umask(0o022)  # A predictor under any user must be able to read the models.
     allow_more_descriptors()
-    code = asyncio.run(_serve(settings, embedded, on_start))
+    gc.set_threshold(_GC_THRESHOLD)
+    sys.setswitchinterval(_GIL_SECONDS)
+    code = uvloop.run(_serve(settings, embedded, on_start))
     sys.stderr.flush()
     os._exit(code)  # An ordinary exit would wait for threads that sit in a stalled request.
 
@@ -79,6 +85,7 @@ async def _serve(settings: Settings, embedded: str | None, on_start: Callable[[]
             log.info("probes at %s", await _listen(stack, ops_app(service), settings.ops_listen))
         stack.push_async_callback(shelf.stop)  # Before the listeners close: waiters get an answer.
         with explained_disk_errors():
+            gc.disable()  # All that the start makes is to stay.
             await shelf.start(settings.disk_budget)
             budget = shelf.cache.ledger.budget
             folder.announce(
@@ -89,6 +96,8 @@ async def _serve(settings: Settings, embedded: str | None, on_start: Callable[[]
                     "embedded": embedded,
                 }
             )
+        gc.freeze()  # A collection stops every hit, so it is not to go through all the snapshots.
+        gc.enable()
         started.set()
         on_start()
         if settings.models:

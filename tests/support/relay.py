@@ -1,6 +1,8 @@
 """Stands between a sidecar and a real S3 server, to count requests and to inject faults."""
 
 import http.client
+import select
+import socket
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -143,6 +145,15 @@ class _Handler(BaseHTTPRequestHandler):
             self.rfile.read(1)  # until the sidecar hangs up
 
     do_HEAD = do_GET
+
+    def do_CONNECT(self):
+        self.server.requests.append(Request(self.command, self.path, dict(self.headers)))
+        self.close_connection = True
+        with socket.create_connection(("127.0.0.1", self.server.upstream_port)) as upstream:
+            self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
+            other = {upstream: self.connection, self.connection: upstream}
+            while data := (ready := select.select(other, [], [])[0][0]).recv(1 << 16):
+                other[ready].sendall(data)
 
     def _forward(self, request):
         # The Host header passes unchanged, so signatures stay valid.

@@ -14,7 +14,6 @@ from typing import Any
 
 from modelshelf_sidecar.contract.errors import InvalidModel, ModelShelfError
 
-from ._files import find
 from ._locks import OneAtATime
 from ._options import Options, inherited
 
@@ -47,6 +46,8 @@ def load(
     `method` is the one to call, such as "predict_proba". In a loader, `device` and `trust_code`
     default to its predictor's.
     """
+    from ._files import find  # Imported late, as a loader of the user's own has no need of it.
+
     given = {"device": device, "trust_code": trust_code}
     overrides: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     options = replace(inherited.get(), module=module, method=method, **overrides)

@@ -8,6 +8,7 @@ from .errors import BadRequest
 MAX_NAME_BYTES = 255
 _MAX_VERSION = 10**18 - 1
 
+_EMPTY_OR_HIDDEN_PART = re.compile(r"/[/.]")
 _NUMBER = re.compile(r"v?(\d{1,18})", re.ASCII | re.IGNORECASE)
 _DATE = re.compile(
     r"v?(\d{4}-\d\d-\d\d|\d{8}(?=T))"
@@ -21,7 +22,7 @@ def is_name(name: str) -> bool:
     return (
         name.isprintable()
         and len(name.encode()) <= MAX_NAME_BYTES
-        and all(part and not part.startswith(".") for part in name.split("/"))
+        and not _EMPTY_OR_HIDDEN_PART.search(f"/{name}/")
     )
 
 

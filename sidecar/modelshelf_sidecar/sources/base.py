@@ -68,8 +68,11 @@ class Source(ABC):
         """This source as its parent would list it, if it is a file."""
 
     @abstractmethod
-    def read(self, file: File, start: int, end: int) -> Generator[bytes, None, None]:
-        """Exactly these bytes of a listed file, in pieces; else Interrupted or Changed."""
+    def read(self, file: File, start: int, end: int) -> Generator[memoryview, None, None]:
+        """Exactly these bytes of a listed file, in pieces; else Interrupted or Changed.
+
+        A piece may be overwritten by the next.
+        """
 
 
 class RemoteSource(Source):

@@ -54,13 +54,13 @@ class LocalSource(Source):
         entry = _entry(self.path)
         return entry if isinstance(entry, File) else None
 
-    def read(self, file: File, start: int, end: int) -> Generator[bytes, None, None]:
+    def read(self, file: File, start: int, end: int) -> Generator[memoryview, None, None]:
         data = b""
         with reading(self.path / file.path), open(self.path / file.path, "rb") as opened:
             data = os.pread(opened.fileno(), end - start, start)
         if len(data) != end - start:
             raise Changed(f"{self.path / file.path} keeps changing: wait until it is written")
-        yield data
+        yield memoryview(data)
 
 
 @contextmanager

@@ -54,7 +54,7 @@ class S3Source(RemoteSource):
         file = self.bucket.head(self.path) if self.path else None
         return file and file._replace(path=self.path.rpartition("/")[2])
 
-    def read(self, file: File, start: int, end: int) -> Generator[bytes, None, None]:
+    def read(self, file: File, start: int, end: int) -> Generator[memoryview, None, None]:
         return self.bucket.get(self._in_bucket(file), start, end)
 
     def content_key(self, file: File) -> str:

@@ -2,10 +2,12 @@
 
 import os
 import ssl
-from dataclasses import dataclass
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import TYPE_CHECKING, Any
-from urllib.parse import unquote
 
 import boto3
 import botocore.loaders
@@ -15,36 +17,54 @@ from botocore import UNSIGNED
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError
 from botocore.httpsession import get_cert_path
+from botocore.parsers import ResponseParserFactory
 from botocore.utils import get_environ_proxies
 
 from ..contract.errors import BadRequest
+from .connections import CONNECT_SECONDS, STALL_SECONDS, Answer, Connections
+from .s3_signing import Pattern
 
 if TYPE_CHECKING:
     from botocore.credentials import ReadOnlyCredentials
     from types_boto3_s3 import S3Client
 
-CONNECT_SECONDS = 5
-STALL_SECONDS = 10
 CONNECTIONS = 64
 
+_PATTERN_SECONDS = 10
+_PARSERS = "response_parser_factory"
 _AWS_DOMAINS = (".amazonaws.com", ".amazonaws.com.cn")
 
 
-@dataclass(frozen=True)
 class Access:
-    """boto lists and signs. Bodies go through `pool`, since boto costs too much per request."""
+    """boto lists and signs. Bodies go through `Connections`, as boto costs too much per request."""
 
-    client: "S3Client"
-    pool: urllib3.PoolManager
-    credentials: "ReadOnlyCredentials | None"  # as they were at first
+    def __init__(self, bucket: str, session: botocore.session.Session, client: "S3Client") -> None:
+        self.client = client
+        self.credentials = _credentials(session)  # as they were at first
+        self._bucket, self._session = bucket, session
+        self._lock = threading.Lock()
+        self._pattern: Pattern | None = None
+        self._pattern_due = 0.0
+        self._connections: Connections | None = None
 
-    def drop_connections(self) -> None:
-        """The idle ones. Those in use go on."""
-        self.client.close()
-        self.pool.clear()
+    def get(self, key: str, headers: Mapping[str, str]) -> AbstractContextManager[Answer]:
+        with self._lock:
+            # Made anew now and then, so that a long fetch outlives the credentials it began with.
+            if not self._pattern or time.monotonic() >= self._pattern_due:
+                credentials = _credentials(self._session)
+                self._pattern = Pattern(self._presign, credentials and credentials.secret_key)
+                self._pattern_due = time.monotonic() + _PATTERN_SECONDS
+            if not self._connections:
+                self._connections = _connections(self._pattern.origin, _ca_bundle(self._session))
+        return self._connections.get(self._pattern.target(key), headers)
 
     def is_outdated(self) -> bool:
         return _credentials(_session()) != self.credentials
+
+    def _presign(self, key: str) -> str:
+        return self.client.generate_presigned_url(
+            "get_object", {"Bucket": self._bucket, "Key": key}
+        )
 
 
 @cache
@@ -58,7 +78,7 @@ def custom_endpoint(named: str | None) -> str | None:
     return None if (parts.host or "").endswith(_AWS_DOMAINS) else parts.url.rstrip("/")
 
 
-def connect(endpoint: str | None, region: str | None) -> Access:
+def connect(bucket: str, endpoint: str | None, region: str | None) -> Access:
     """Reads the settings and credentials anew. Without any, requests go unsigned."""
     session = _session()
     credentials = _credentials(session)
@@ -74,8 +94,7 @@ def connect(endpoint: str | None, region: str | None) -> Access:
         max_pool_connections=CONNECTIONS,
         **options,
     )
-    client = _client(session, endpoint, region, config)
-    return Access(client, _pool(client.meta.endpoint_url, _ca_bundle(session)), credentials)
+    return Access(bucket, session, _client(session, endpoint, region, config))
 
 
 @cache
@@ -100,9 +119,16 @@ def _client(
 ) -> "S3Client":
     # The AWS CLI and the other SDKs read AWS_REGION, and boto does not.
     region = region or os.environ.get("AWS_REGION") or None
-    return boto3.Session(botocore_session=session).client(
-        "s3", region, endpoint_url=endpoint, config=config
-    )
+    # We read no time in a listing, and parsing them is half its cost. Credentials do need theirs.
+    usual, hasty = session.get_component(_PARSERS), ResponseParserFactory()
+    hasty.set_parser_defaults(timestamp_parser=str)
+    session.register_component(_PARSERS, hasty)
+    try:
+        return boto3.Session(botocore_session=session).client(
+            "s3", region, endpoint_url=endpoint, config=config
+        )
+    finally:
+        session.register_component(_PARSERS, usual)
 
 
 def _ca_bundle(session: botocore.session.Session) -> str:
@@ -111,20 +137,12 @@ def _ca_bundle(session: botocore.session.Session) -> str:
     return str(named or get_cert_path(True))
 
 
-def _pool(url: str, ca_bundle: str) -> urllib3.PoolManager:
-    options: dict[str, Any] = {
-        "maxsize": CONNECTIONS,
-        "retries": False,
-        "timeout": urllib3.Timeout(connect=CONNECT_SECONDS, read=STALL_SECONDS),
-    }
-    scheme = url.partition(":")[0]
-    if scheme == "https":
+def _connections(origin: str, ca_bundle: str) -> Connections:
+    scheme = origin.partition(":")[0]
+    proxy, context = get_environ_proxies(origin).get(scheme), None
+    if scheme == "https" or (proxy or "").startswith("https"):
         # One context for all connections, or each would parse the bundle again.
-        options["ssl_context"] = context = urllib3.util.create_urllib3_context()
+        context = urllib3.util.create_urllib3_context()
         context.load_verify_locations(ca_bundle)
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # As lenient as boto's listings are.
-    if not (proxy := get_environ_proxies(url).get(scheme)):
-        return urllib3.PoolManager(**options)
-    parts = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
-    headers = urllib3.make_headers(proxy_basic_auth=parts.auth and unquote(parts.auth))
-    return urllib3.ProxyManager(parts._replace(auth=None).url, proxy_headers=headers, **options)
+    return Connections(origin, context, proxy)

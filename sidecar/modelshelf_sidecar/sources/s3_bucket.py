@@ -3,7 +3,7 @@
 import re
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,6 +14,7 @@ from botocore.parsers import ResponseParserError
 from ..contract.errors import UpstreamDenied, UpstreamError
 from ..contract.locations import S3Location
 from .base import Changed, File, Folder, Interrupted
+from .connections import Answer, NoAnswer
 from .retry import retrying
 from .s3_access import Access, connect, custom_endpoint
 from .tally import count_listing
@@ -32,6 +33,7 @@ _NETWORK_FAULTS = (
     botocore.exceptions.IncompleteReadError,
     ResponseParserError,
     urllib3.exceptions.HTTPError,
+    NoAnswer,
 )
 
 
@@ -39,7 +41,7 @@ class _Gone(Changed):
     """404: the key, or the whole bucket."""
 
 
-class _NoAnswer(Interrupted):
+class _Silence(Interrupted):
     pass
 
 
@@ -108,44 +110,33 @@ class Bucket:
 
         return retrying(partial(self._request, "read", file.path, ask))
 
-    def get(self, file: File, start: int, end: int) -> Generator[bytes, None, None]:
+    def get(self, file: File, start: int, end: int) -> Generator[memoryview, None, None]:
         """One try at a range. The caller knows how far it got, so the caller retries."""
-        response = self._request("read", file.path, partial(self._open, file, start, end))
-        with response, self._explained("read", file.path):
-            # Content-Encoding is part of the object: the listed size is that of the stored bytes.
-            yield from response.stream(_PIECE_BYTES, decode_content=False)
-
-    def _open(self, file: File, start: int, end: int, access: Access) -> urllib3.BaseHTTPResponse:
-        # Signed for each try, so that a long fetch outlives the credentials it began with.
-        url = access.client.generate_presigned_url(
-            "get_object", {"Bucket": self._name, "Key": file.path}
-        )
         headers = {"Range": f"bytes={start}-{end - 1}"}
-        if file.tag and not file.tag.startswith("W/"):
+        if file.tag and file.tag.isprintable() and not file.tag.startswith("W/"):
             headers["If-Match"] = f'"{file.tag}"'
-        response = access.pool.request(
-            "GET", url, headers=headers, preload_content=False, redirect=False
-        )
-        try:
-            self._check(response, file, start, end, access)
-        except BaseException:
-            response.close()
-            raise
-        return response
 
-    def _check(
-        self, response: urllib3.BaseHTTPResponse, file: File, start: int, end: int, access: Access
-    ) -> None:
-        status, headers = response.status, response.headers
+        def ask(access: Access) -> Answer:
+            stack.close()
+            answer = stack.enter_context(access.get(file.path, headers))
+            self._check(answer, file, start, end, access)
+            return answer
+
+        with self._explained("read", file.path), ExitStack() as stack:
+            # Content-Encoding is part of the object: the listed size is that of the stored bytes.
+            yield from self._request("read", file.path, ask).body(_PIECE_BYTES)
+
+    def _check(self, answer: Answer, file: File, start: int, end: int, access: Access) -> None:
+        status, headers = answer.status, answer.headers
         if status not in (200, 206):
             if self._note_region(access, headers):
                 raise Interrupted(f"{self.identity} keeps naming another region: set AWS_REGION")
-            code = _ERROR_CODE.search(response.read(4096))
-            raise self._refusal("read", file.path, status, code[1].decode() if code else "")
+            code = _ERROR_CODE.search(next(answer.body(4096), b""))
+            raise self._refusal("read", file.path, status, bytes(code[1]).decode() if code else "")
         # Some servers ignore If-Match or Range, so the answer has to prove both.
-        if _unquoted(headers.get("ETag", file.tag)) != file.tag:
+        if _unquoted(headers.get("etag", file.tag)) != file.tag:
             raise self._refusal("read", file.path, 412, "")
-        span = headers.get("Content-Range") if status == 206 else f"bytes 0-{file.size - 1}/"
+        span = headers.get("content-range") if status == 206 else f"bytes 0-{file.size - 1}/"
         if not (span or "").startswith(f"bytes {start}-{end - 1}/"):
             raise UpstreamError(
                 f"{self.address(file.path)} came with another range than was asked for: "
@@ -158,8 +149,8 @@ class Bucket:
         try:
             with self._explained(verb, key):
                 return send(access)
-        except _NoAnswer:
-            access.drop_connections()  # If this one had gone stale, so have the others.
+        except _Silence:
+            access.client.close()  # If this connection had gone stale, so have the other idle ones.
             raise
         except UpstreamDenied:
             # boto renews credentials that say when they expire, but not a rewritten file of keys.
@@ -172,7 +163,7 @@ class Bucket:
     def _connected(self) -> Access:
         with self._connecting:
             if self._access is None:
-                self._access = connect(self._endpoint, self._region)
+                self._access = connect(self._name, self._endpoint, self._region)
             self._anonymous = self._access.credentials is None
             return self._access
 
@@ -210,9 +201,10 @@ class Bucket:
                 ) from None
             if "WRONG_VERSION_NUMBER" in str(error):
                 raise UpstreamError(f"{self.identity} does not speak TLS: use http://") from None
-            raise _NoAnswer(
+            cause = error if isinstance(error, NoAnswer) else type(error).__name__
+            raise _Silence(
                 f"cannot {verb} {self.address(key)}: no whole answer from {self.identity} "
-                f"({type(error).__name__}); check the endpoint and the network"
+                f"({cause}); check the endpoint and the network"
             ) from None
         except (botocore.exceptions.BotoCoreError, OSError, RuntimeError) as error:
             # RuntimeError is how boto says that renewed credentials had expired already.

@@ -1,7 +1,7 @@
 """What things take on disk, known before they are written. Upper bounds, after ext4's ways."""
 
 import os
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 from math import ceil
 
@@ -30,11 +30,13 @@ class Blocks:
 
     def folders(self, paths: Iterable[str]) -> int:
         """A folder with its subfolders, holding files at these paths."""
-        split = [tuple(path.split("/")) for path in paths]
-        entries = {parts[: depth + 1] for parts in split for depth in range(len(parts))}
-        name_bytes: Counter[tuple[str, ...]] = Counter()
-        for entry in entries:
-            name_bytes[entry[:-1]] += len(entry[-1].encode()) + 16
+        entries: set[str] = set()
+        name_bytes: defaultdict[str, int] = defaultdict(int)
+        for path in paths:
+            while path and path not in entries:
+                entries.add(path)
+                path, _, name = path.rpartition("/")
+                name_bytes[path] += len(name.encode()) + 16
         return sum(map(self._one_folder, name_bytes.values()))
 
     def overhead(self, entries: int) -> int:

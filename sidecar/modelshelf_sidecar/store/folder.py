@@ -5,6 +5,7 @@ import json
 import os
 import re
 from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path
 
 from ..contract.digest import ID_LENGTH
@@ -16,6 +17,7 @@ FORMAT = 1
 FORMAT_FILE = "modelshelf.json"
 
 _ID = f"[0-9a-f]{{{ID_LENGTH}}}"
+is_id = re.compile(_ID).fullmatch
 _OUR_NAMES = {
     "blobs": re.compile(_ID),
     "snapshots": re.compile(_ID),
@@ -95,7 +97,7 @@ class CacheFolder:
         self.losses += 1
 
     def names_in(self, folder: Path) -> list[str]:
-        return [name for name in os.listdir(folder) if _OUR_NAMES[folder.name].fullmatch(name)]
+        return list(filter(_OUR_NAMES[folder.name].fullmatch, os.listdir(folder)))
 
     def _is_ours(self) -> bool:
         with suppress(OSError):
@@ -115,8 +117,8 @@ class CacheFolder:
         if FORMAT_FILE in present or was_ours:
             foreign = present - {FORMAT_FILE, OWNER_FILE, SOCKET_FILE, *_OUR_NAMES}
             for folder in present & _OUR_NAMES.keys():
-                others = set(os.listdir(self.root / folder)) - _NOBODYS
-                foreign |= {f"{folder}/{n}" for n in others if not _OUR_NAMES[folder].fullmatch(n)}
+                others = filterfalse(_OUR_NAMES[folder].fullmatch, os.listdir(self.root / folder))
+                foreign |= {f"{folder}/{name}" for name in others if name not in _NOBODYS}
         if FORMAT_FILE in present:
             self._read_format()  # A later format has other names, and deserves its own message.
         if foreign:

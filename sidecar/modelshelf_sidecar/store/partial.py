@@ -7,24 +7,32 @@ import os
 import stat
 import struct
 import sys
-from pathlib import Path
 
 RESUMABLE_BYTES = 16 << 20  # From here on, the blocks counted for a file have room for the notes.
 
+_SMALL_BYTES = 1 << 20  # Up to here, setting the blocks aside costs more than it saves.
+_NEW = os.O_RDWR | os.O_CREAT | os.O_EXCL
 _NOTE = struct.Struct("<QQ")  # from where, and up to where, one range is written
 _PROGRAM_STARTS = (b"#!", b"\x7fELF")
 
 
-def create(path: Path, size: int) -> None:
-    path.unlink(missing_ok=True)  # What an earlier try left, and its threads may still have open.
-    with open(path, "xb", buffering=0) as file:
-        if sys.platform == "linux":
-            os.posix_fallocate(file.fileno(), 0, size)
-        else:
-            file.truncate(size)
+def create(path: str, size: int) -> int:
+    """Returns a descriptor to write it with."""
+    try:
+        descriptor = os.open(path, _NEW, 0o644)
+    except FileExistsError:  # An earlier try left it, and its threads may still have it open.
+        os.unlink(path)
+        descriptor = os.open(path, _NEW, 0o644)
+    try:
+        if size > _SMALL_BYTES and sys.platform == "linux":
+            os.posix_fallocate(descriptor, 0, size)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
 
 
-def write(descriptor: int, piece: bytes, at: int) -> None:
+def write(descriptor: int, piece: bytes | memoryview, at: int) -> None:
     written = 0
     while written < len(piece):
         written += os.pwrite(descriptor, piece[written:], at + written)
@@ -35,7 +43,7 @@ def note_progress(descriptor: int, size: int, index: int, start: int, reached: i
         write(descriptor, _NOTE.pack(start, reached), _notes_start(size) + index * _NOTE.size)
 
 
-def progress(path: Path, size: int) -> dict[int, int]:
+def progress(path: str, size: int) -> dict[int, int]:
     """How far each range has come, by its start."""
     with open(path, "rb") as file:
         file.seek(_notes_start(size))
@@ -44,11 +52,11 @@ def progress(path: Path, size: int) -> dict[int, int]:
     return {start: reached for start, reached in _NOTE.iter_unpack(whole) if reached}
 
 
-def finish(descriptor: int, size: int) -> None:
+def finish(descriptor: int, size: int, first_bytes: bytes) -> None:
     if size >= RESUMABLE_BYTES:
         os.ftruncate(descriptor, size)
     # A bucket keeps no mode, so a program is known by its first bytes.
-    is_program = os.pread(descriptor, 4, 0).startswith(_PROGRAM_STARTS)
+    is_program = (first_bytes or os.pread(descriptor, 4, 0)).startswith(_PROGRAM_STARTS)
     os.fchmod(descriptor, 0o555 if is_program else 0o444)
 
 

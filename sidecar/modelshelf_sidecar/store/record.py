@@ -43,11 +43,16 @@ class Record(msgspec.Struct, frozen=True):
     def encode(self) -> bytes:
         return msgspec.json.encode(self)
 
-    def costs(self, snapshot_id: str, blocks: Blocks) -> dict[str, int]:
-        folders = blocks.folders(f"{FILES}/{file.path}" for file in self.files)
+    def costs(self, snapshot_id: str, blocks: Blocks, own_bytes: int = 0) -> dict[str, int]:
+        """`own_bytes` is the record's length, if that is known."""
         costs = {file.blob: blocks.file(file.size) + ENTRY for file in self.files if file.blob}
-        digests = blocks.file(BYTES_A_FILE * len(self.files) * self.has_digests)
-        return {**costs, snapshot_id: folders + blocks.file(len(self.encode())) + digests + ENTRY}
+        costs[snapshot_id] = (
+            blocks.folders(f"{FILES}/{file.path}" for file in self.files)
+            + blocks.file(own_bytes or len(self.encode()))
+            + blocks.file(BYTES_A_FILE * len(self.files) * self.has_digests)
+            + ENTRY
+        )
+        return costs
 
     def snapshot(self, folder: Path) -> Snapshot:
         return Snapshot(
@@ -57,13 +62,16 @@ class Record(msgspec.Struct, frozen=True):
             revision=self.revision,
             size=sum(file.size for file in self.files),
             format=self.format,
-            path=str(folder / FILES / self.entry),
+            path=f"{folder}/{FILES}/{self.entry}".removesuffix("/"),
             folder=folder,
         )
 
 
+decode_record = msgspec.json.Decoder(Record).decode
+
+
 def read_record(folder: Path) -> Record:
-    return msgspec.json.decode((folder / RECORD).read_bytes(), type=Record)
+    return decode_record((folder / RECORD).read_bytes())
 
 
 @cache

@@ -2,28 +2,30 @@
 
 import logging
 import os
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from .digests import DIGESTS
-from .folder import CacheFolder
-from .record import FILES, RECORD, Record, read_record, this_boot
+from .folder import CacheFolder, is_id
+from .record import FILES, RECORD, Record, decode_record, this_boot
 from .snapshots import LOCK, Mark, delete, is_locked
 from .unfinished import Unfinished, clear_staging, find_blobs
 
 log = logging.getLogger(__name__)
 
+_MARKS = frozenset(Mark)
 
-@dataclass(frozen=True)
-class Found:
+
+class Found(NamedTuple):
     folder: Path
     record: Record
+    record_bytes: int
     marks: frozenset[Mark] = frozenset()
     used_ns: int = 0
-    damaged: bool = False
     published_ns: int = 0
+    damaged: bool = False
     unread: bool = False  # its digests are yet to be taken
 
 
@@ -33,27 +35,11 @@ def recover(cache: CacheFolder) -> tuple[list[Found], list[Unfinished]]:
     Only their blobs are left, and none for a damaged snapshot.
     """
     unfinished = clear_staging(cache)
-    found = []
-    blobs: dict[str, int] = {}
-    for name in cache.names_in(cache.snapshots):
-        folder = cache.snapshots / name
-        try:
-            record = read_record(folder)
-        except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError) as error:
-            log.warning("dropped the snapshot %s, which has no record: %s", name, error)
-            os.rename(folder, cache.staging / name)
-            delete(cache.staging / name)
-            continue
-        try:
-            found.append(_inspect(cache, folder, record, blobs))
-        except (FileNotFoundError, NotADirectoryError, _Damaged) as error:
-            log.warning("%r version %d is not whole: %s", record.name, record.version, error)
-            found.append(Found(folder, record, damaged=True))
+    blobs = _Blobs(cache)
+    found = [one for name in cache.names_in(cache.snapshots) if (one := _find(cache, name, blobs))]
     for fetch in unfinished:
-        find_blobs(cache, fetch, blobs)
-    needed = set(blobs).union(*(fetch.whole | fetch.begun for fetch in unfinished))
-    for name in set(cache.names_in(cache.blobs)) - needed:
-        os.unlink(cache.blobs / name)
+        find_blobs(cache, fetch, blobs.needed)
+    blobs.delete_others(*(fetch.whole | fetch.begun for fetch in unfinished))
     return sorted(found, key=lambda snapshot: snapshot.used_ns), unfinished
 
 
@@ -61,33 +47,65 @@ class _Damaged(Exception):
     pass
 
 
-def _inspect(cache: CacheFolder, folder: Path, record: Record, blobs: dict[str, int]) -> Found:
-    marks = frozenset(Mark).intersection(names := os.listdir(folder))
+class _Blobs:
+    def __init__(self, cache: CacheFolder) -> None:
+        self.needed: set[str] = set()
+        self._cache = cache
+        self._inodes = {entry.name: entry.inode() for entry in os.scandir(cache.blobs)}
+
+    def share(self, key: str, file: str, inode: int) -> None:
+        """Makes file and blob one inode again, as a copy of the folder loses the hard links."""
+        if self._inodes.get(key) != inode:
+            blob, spare = self._cache.blobs / key, self._cache.staging / key
+            if not (blob.exists() and blob.samefile(file)):
+                original, link = (blob, file) if key in self.needed else (file, blob)
+                os.link(original, spare)
+                os.rename(spare, link)
+            self._inodes[key] = blob.stat().st_ino
+        self.needed.add(key)
+
+    def delete_others(self, *also_needed: set[str]) -> None:
+        for key in set(self._inodes).difference(self.needed, *also_needed):
+            if is_id(key):
+                os.unlink(self._cache.blobs / key)
+
+
+def _find(cache: CacheFolder, name: str, blobs: _Blobs) -> Found | None:
+    # Paths are strings here, since pathlib would take half of the start's time.
+    folder = f"{cache.snapshots}/{name}"
+    try:
+        with open(f"{folder}/{RECORD}", "rb", buffering=0) as file:
+            record = decode_record(content := file.read())
+            published_ns = os.fstat(file.fileno()).st_mtime_ns
+    except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError) as error:
+        log.warning("dropped the snapshot %s, which has no record: %s", name, error)
+        os.rename(folder, cache.staging / name)
+        delete(cache.staging / name)
+        return None
+    known = cache.snapshots / name, record, len(content)
+    try:
+        marks = _MARKS.intersection(names := os.listdir(folder))
+        used_ns = os.stat(f"{folder}/{LOCK}").st_mtime_ns
+        _check(folder, record, marks, blobs)
+    except (FileNotFoundError, NotADirectoryError, _Damaged) as error:
+        log.warning("%r version %d is not whole: %s", record.name, record.version, error)
+        return Found(*known, damaged=True)
+    unread = record.has_digests and DIGESTS not in names
+    return Found(*known, marks, used_ns, published_ns, unread=unread)
+
+
+def _check(folder: str, record: Record, marks: frozenset[Mark], blobs: _Blobs) -> None:
     if Mark.DAMAGED in marks:
         raise _Damaged("it was found to be damaged")
     # Within one boot the page cache has what the disk has not, and a live holder proves as much.
-    if Mark.FLUSHED not in marks and record.boot != this_boot() and not is_locked(folder):
+    if Mark.FLUSHED not in marks and record.boot != this_boot() and not is_locked(Path(folder)):
         raise _Damaged("the machine went down before it was flushed")
-    used_ns = (folder / LOCK).stat().st_mtime_ns
-    inodes = []
+    links = []
     for file in record.files:
-        status = os.stat(f"{folder}/{FILES}/{file.path}")
+        status = os.stat(path := f"{folder}/{FILES}/{file.path}")
         if status.st_size != file.size:
             raise _Damaged(f"{file.path!r} has another size")
-        inodes.append(status.st_ino)
-    for file, inode in zip(record.files, inodes, strict=True):
-        if file.blob and blobs.get(file.blob) != inode:
-            _share(cache, folder / FILES / file.path, file.blob, blobs)
-    published_ns = (folder / RECORD).stat().st_mtime_ns
-    unread = record.has_digests and DIGESTS not in names
-    return Found(folder, record, marks, used_ns, published_ns=published_ns, unread=unread)
-
-
-def _share(cache: CacheFolder, file: Path, key: str, blobs: dict[str, int]) -> None:
-    """Makes file and blob one inode again, as a copy of the folder loses the hard links."""
-    blob, spare = cache.blobs / key, cache.staging / key
-    if not (blob.exists() and blob.samefile(file)):
-        original, link = (blob, file) if key in blobs else (file, blob)
-        os.link(original, spare)
-        os.rename(spare, link)
-    blobs[key] = blob.stat().st_ino
+        if file.blob:
+            links.append((file.blob, path, status.st_ino))
+    for link in links:
+        blobs.share(*link)

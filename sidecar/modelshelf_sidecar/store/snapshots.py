@@ -43,13 +43,14 @@ def publish(
     staged, published = cache.staging / snapshot_id, cache.snapshots / snapshot_id
     try:
         (staged / FETCHING).unlink(missing_ok=True)
+        for folder in {file.path.rpartition("/")[0] for file in record.files}:
+            make_folder(staged / FILES / folder)
         for file in record.files:
-            target = staged / FILES / file.path
-            make_folder(target.parent)
+            target = f"{staged}/{FILES}/{file.path}"
             if file.blob:
-                os.link(cache.blobs / file.blob, target)
+                os.link(f"{cache.blobs}/{file.blob}", target)
             else:
-                target.touch(0o444, exist_ok=False)
+                Path(target).touch(0o444, exist_ok=False)
         check(staged / FILES)
         (staged / LOCK).touch(0o444)
         (staged / RECORD).write_bytes(record.encode())

@@ -10,7 +10,7 @@ import msgspec
 from ..contract.digest import digest
 from . import partial
 from .folder import CacheFolder, make_folder
-from .record import FETCHING, Record, this_boot
+from .record import FETCHING, Record, decode_record, this_boot
 from .snapshots import delete
 
 
@@ -34,7 +34,7 @@ def clear_staging(cache: CacheFolder) -> list[Unfinished]:
     for name in cache.names_in(cache.staging):
         folder, record = cache.staging / name, None
         with suppress(OSError, msgspec.DecodeError):
-            record = msgspec.json.decode((folder / FETCHING).read_bytes(), type=Record)
+            record = decode_record((folder / FETCHING).read_bytes())
         if not record or record.boot != this_boot() or (record.source, record.revision) in kept:
             delete(folder)
             continue

@@ -36,16 +36,20 @@ def check_volume(locked: Path, spare: Path) -> None:
             ) from None
 
 
+def explained(error: OSError) -> ModelShelfError:
+    if error.errno in VOLUME_FULL:
+        return CacheFull(
+            "the cache folder's volume is full although the budget is not: "
+            "free space there, and keep --disk-budget within what the volume has"
+        )
+    return ModelShelfError(
+        f"cannot write to the cache folder: {error}; check its volume, and restart the sidecar"
+    )
+
+
 @contextmanager
 def explained_disk_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in VOLUME_FULL:
-            raise CacheFull(
-                "the cache folder's volume is full although the budget is not: "
-                "free space there, and keep --disk-budget within what the volume has"
-            ) from error
-        raise ModelShelfError(
-            f"cannot write to the cache folder: {error}; check its volume, and restart the sidecar"
-        ) from error
+        raise explained(error) from error

@@ -25,8 +25,9 @@ class Writeback:
         self._flushes[folder] = asyncio.create_task(self._flush(folder))
 
     def stamp(self, folder: Path) -> None:
+        if not self._used:
+            self._stamping.start(None, self._write_stamps)
         self._used[folder] = time.time_ns()
-        self._stamping.start(None, self._write_stamps)
 
     def forget(self, folder: Path) -> None:
         """A later snapshot may get the same folder, and must not inherit this one's mark."""

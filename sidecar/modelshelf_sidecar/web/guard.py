@@ -1,6 +1,7 @@
 """Who may call: the token, and the rules that keep web pages out."""
 
 import hmac
+from functools import lru_cache
 
 from aiohttp import web
 
@@ -29,7 +30,7 @@ class Guard:
                     "the sidecar's token is missing or wrong: send `Authorization: Bearer TOKEN` "
                     "(--token-file on the command line, token= in Python)"
                 )
-        elif self._on_tcp and not is_loopback(_without_port(host)):
+        elif self._on_tcp and not _is_local(host):
             # A page whose own name resolves to 127.0.0.1 passes for the same origin.
             raise Forbidden(
                 "without a token, the sidecar answers only to localhost or a loopback address: "
@@ -37,5 +38,7 @@ class Guard:
             )
 
 
-def _without_port(host: str) -> str:
-    return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+@lru_cache(64)
+def _is_local(host: str) -> bool:
+    without_port = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    return is_loopback(without_port)

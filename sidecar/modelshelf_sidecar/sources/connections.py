@@ -1,0 +1,214 @@
+"""GET requests on connections that stay open. urllib3 dials, through TLS and proxies.
+
+We read the answers ourselves, since a general client takes longer over a small file than the rest
+of its fetch does, and passes each 16 KiB of a TLS body through several layers of Python.
+"""
+
+import socket
+import ssl
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from http.client import HTTPException
+from typing import Any
+from urllib.parse import unquote
+
+import urllib3
+from urllib3.connection import HTTPConnection, HTTPSConnection, ProxyConfig
+
+CONNECT_SECONDS = 5
+STALL_SECONDS = 10
+
+_IDLE_SECONDS = 15  # S3 closes a connection that is idle for about 20.
+_MAX_IDLE = 192
+_MAX_HEAD_BYTES = 64 << 10
+_READ_AHEAD = 16 << 10
+
+_decrypting = threading.Lock()
+
+
+class NoAnswer(Exception):
+    """Its text is safe to show: it has nothing from the request."""
+
+
+class Answer:
+    def __init__(self, link: socket.socket) -> None:
+        self._link, self._unread = link, b""
+        self.is_read = False
+        first, *lines = self._until(b"\r\n\r\n").decode("latin-1").split("\r\n")
+        version, _, rest = first.partition(" ")
+        if not version.startswith("HTTP/1.") or not rest[:3].isdecimal():
+            raise NoAnswer("the answer is not HTTP")
+        self.status = int(rest[:3])
+        fields = (line.partition(":") for line in lines)
+        self.headers = {name.lower(): value.strip() for name, _, value in fields}
+        closing = "close" in self.headers.get("connection", "").lower()
+        self.keeps_open = version == "HTTP/1.1" and not closing
+
+    def body(self, piece_size: int) -> Generator[memoryview, None, None]:
+        """A piece is overwritten by the next. What came before a fault is given before it."""
+        if "chunked" in self.headers.get("transfer-encoding", "").lower():
+            while size := _number(self._until(b"\r\n").partition(b";")[0].decode("latin-1"), 16):
+                yield from self._pieces(size, piece_size)
+                self._until(b"\r\n")
+        elif length := self.headers.get("content-length"):
+            yield from self._pieces(_number(length, 10), piece_size)
+            self.is_read = not self._unread
+        else:
+            yield from self._pieces(1 << 62, piece_size, ends_at_close=True)
+
+    def _pieces(self, left: int, size: int, ends_at_close: bool = False) -> Iterator[memoryview]:
+        buffer, link = memoryview(bytearray(min(size, left))), self._link
+        receive = (
+            partial(_decrypt_into, link) if isinstance(link, ssl.SSLSocket) else link.recv_into
+        )
+        while left:
+            wanted = min(size, left)
+            ahead, self._unread = self._unread[:wanted], self._unread[wanted:]
+            buffer[: (filled := len(ahead))] = ahead
+            fault: Exception | None = None
+            try:
+                while filled < wanted and (count := receive(buffer[filled:wanted])):
+                    filled += count
+            except OSError as error:
+                fault = error
+            if filled:
+                yield buffer[:filled]
+            if filled < wanted:
+                if ends_at_close and not fault:
+                    return
+                raise NoAnswer(type(fault).__name__ if fault else "the body was cut short")
+            left -= filled
+
+    def _until(self, mark: bytes) -> bytes:
+        while (end := self._unread.find(mark)) < 0:
+            if len(self._unread) > _MAX_HEAD_BYTES:
+                raise NoAnswer("the answer's head is too long")
+            if not (received := self._link.recv(_READ_AHEAD)):
+                raise ConnectionResetError
+            self._unread += received
+        found, self._unread = self._unread[:end], self._unread[end + len(mark) :]
+        return found
+
+
+class Connections:
+    """To one origin, such as https://host:9000."""
+
+    def __init__(self, origin: str, tls: ssl.SSLContext | None, proxy: str | None) -> None:
+        self._origin, self._tls = urllib3.util.parse_url(origin), tls
+        self._idle: deque[tuple[float, socket.socket]] = deque()  # the longest idle first
+        self._proxy = None
+        self._for_proxy: dict[str, str] = {}
+        if proxy:
+            self._proxy = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
+            login = self._proxy.auth and unquote(self._proxy.auth)
+            self._for_proxy = urllib3.make_headers(proxy_basic_auth=login)
+        self._forwards = bool(proxy) and self._origin.scheme == "http"  # Else it is a tunnel.
+        self._before_target = origin if self._forwards else ""
+        self._headers = {"Host": self._origin.netloc or "", "Accept-Encoding": "identity"}
+        self._headers |= self._for_proxy if self._forwards else {}
+
+    @contextmanager
+    def get(self, target: str, headers: Mapping[str, str]) -> Iterator[Answer]:
+        lines = "".join(
+            f"{name}: {value}\r\n" for name, value in (self._headers | {**headers}).items()
+        )
+        request = f"GET {self._before_target}{target} HTTP/1.1\r\n{lines}\r\n".encode()
+        link, answer = self._ask(request)
+        try:
+            yield answer
+        except OSError as error:
+            raise NoAnswer(type(error).__name__) from None
+        finally:
+            if answer.is_read and answer.keeps_open and len(self._idle) < _MAX_IDLE:
+                self._idle.append((time.monotonic(), link))
+            else:
+                link.close()
+
+    def drop_idle(self, seconds: float = 0) -> None:
+        """Those that have been idle for so long."""
+        try:
+            while self._idle[0][0] <= time.monotonic() - seconds:
+                self._idle.popleft()[1].close()
+        except IndexError:  # There are none left. Other threads take them too.
+            pass
+
+    def _ask(self, request: bytes) -> tuple[socket.socket, Answer]:
+        self.drop_idle(_IDLE_SECONDS)
+        try:
+            try:
+                return _exchange(self._idle.pop()[1], request)
+            except IndexError:
+                pass
+            except OSError:  # It had gone stale, so the others will have too.
+                self.drop_idle()
+            return _exchange(self._dial(), request)
+        except (OSError, HTTPException, urllib3.exceptions.HTTPError) as error:
+            raise NoAnswer(getattr(error, "reason", None) or type(error).__name__) from None
+
+    def _dial(self) -> socket.socket:
+        origin, first = self._origin, self._proxy or self._origin
+        connection: HTTPConnection
+        if "https" in (origin.scheme, first.scheme):
+            connection = HTTPSConnection(
+                *_host_and_port(first),
+                timeout=CONNECT_SECONDS,
+                ssl_context=self._tls,
+                proxy=self._proxy,
+                proxy_config=self._proxy and ProxyConfig(self._tls, False, None, None),
+            )
+        else:
+            connection = HTTPConnection(*_host_and_port(first), timeout=CONNECT_SECONDS)
+        if self._proxy and not self._forwards:
+            connection.set_tunnel(*_host_and_port(origin), self._for_proxy, first.scheme or "http")
+        try:
+            connection.connect()
+        except BaseException:
+            connection.close()
+            raise
+        link: socket.socket = connection.sock
+        link.settimeout(STALL_SECONDS)
+        return link
+
+
+def _decrypt_into(link: ssl.SSLSocket, buffer: memoryview) -> int:
+    """Waits for one record, and then reads all that have come, while the other threads sleep.
+
+    Each record gives up the GIL, so threads that read side by side spend their time passing it on.
+    """
+    read: Callable[..., Any] = link.read  # Given a buffer, it returns a count.
+    filled, wanted = link.recv_into(buffer), len(buffer)
+    if 0 < filled < wanted:
+        link.setblocking(False)
+        try:
+            with _decrypting, suppress(ssl.SSLWantReadError):
+                while filled < wanted and (count := read(wanted - filled, buffer[filled:])):
+                    filled += count
+        finally:
+            link.settimeout(STALL_SECONDS)
+    return filled
+
+
+def _exchange(link: socket.socket, request: bytes) -> tuple[socket.socket, Answer]:
+    try:
+        link.sendall(request)
+        return link, Answer(link)
+    except BaseException:
+        link.close()
+        raise
+
+
+def _host_and_port(url: urllib3.util.Url) -> tuple[str, int]:
+    return (url.host or "").strip("[]"), url.port or (443 if url.scheme == "https" else 80)
+
+
+def _number(text: str, base: int) -> int:
+    try:
+        if (number := int(text, base)) >= 0:
+            return number
+    except ValueError:
+        pass
+    raise NoAnswer("the answer gives no valid length")
