@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy
 import torch
 
+from harness import spread
 from modelshelf import Predictor, runtimes
 from support.models import place
 
@@ -55,18 +56,14 @@ def measure(network):
             return [(calls_a_second(alone), calls_a_second(batched)) for _ in range(ROUNDS)]
 
 
-def spread(rates):
-    return f"{statistics.median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})"
-
-
 def main():
     met = True
     for width, layers in NETWORKS:
         alone, batched = zip(*measure(partial(perceptron, width, layers)), strict=True)
         ratio = statistics.median(batched) / statistics.median(alone)
         print(
-            f"{layers} layers of {width}: {spread(alone)} calls a second alone, {spread(batched)} "
-            f"batched; ratio {ratio:.1f} (target: at least {MIN_RATIO})",
+            f"{layers} layers of {width}: {spread(alone, 'a second')} alone, "
+            f"{spread(batched, 'a second')} batched; ratio {ratio:.1f} (target: at least {MIN_RATIO})",
             flush=True,
         )
         met &= ratio >= MIN_RATIO

@@ -1,110 +1,166 @@
-"""A cold load beside boto3 fetching file by file, and the sidecar's memory during a large one."""
+"""A miss, from the request to the leased path, beside the other ways to fetch a model."""
 
 import os
 import shutil
-import statistics
-import sys
+import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
-import psutil
-from boto3.s3.transfer import TransferConfig
+import trustme
 
-from support.helpers import KiB, MiB
+from far_store import BUCKET, far_store
+from harness import Results, alternate, seconds
+from support.helpers import KiB, MiB, content, until
 from support.s3 import S3Server, isolate_environment
-from support.sidecar import Sidecar
+from support.sidecar import Sidecar, environment
 
-MODELS = {
-    "encoder": [256 * MiB, 700 * KiB, 230 * KiB, KiB, KiB],  # the sizes of its files
-    "large": [2048 * MiB],
+SHAPES = {  # the sizes of each model's files
+    "encoder": [256 * MiB, 700 * KiB, 230 * KiB, KiB, KiB],
+    "large": [1024 * MiB],
+    "tenant": [2 * MiB, 20 * KiB, KiB],
+    "many": [64 * KiB] * 300,
+    "encoder-x10": [2560 * MiB, 700 * KiB, 230 * KiB, KiB, KiB],
+    "many-x10": [64 * KiB] * 3000,
 }
-ROUNDS = 7
-MAX_RATIO = 1.0
-MAX_MEMORY = 150 * MiB
+RACES = {
+    "encoder": ("257 MiB in 5 files", 0.7),
+    "large": ("1 GiB in 1 file", 0.7),
+    "tenant": ("2 MiB in 3 files", 1.1),
+    "many": ("300 files of 64 KiB", 1.1),
+}
+PEERS = ["s5cmd", "s5cmd-tuned", "aws-crt", "kserve", "boto3"]
+ROUNDS = 5
 
 
-def upload(server, bucket, scratch):
-    for name, sizes in MODELS.items():
-        for index, size in enumerate(sizes):
-            block = os.urandom(min(size, MiB))
-            with open(scratch / "upload", "wb") as file:
-                file.writelines(block for _ in range(size // len(block)))
-            server.client.upload_file(scratch / "upload", bucket.name, f"models/{name}/1/{index}")
-    (scratch / "upload").unlink()
+@contextmanager
+def serving(bucket, scratch, env):
+    flags = "--models", f"s3://{bucket}", "--disk-budget", "4GiB"
+    sidecar = Sidecar(flags, Path(tempfile.mkdtemp(dir=scratch), "cache"), env).start()
+    try:
+        yield sidecar
+    finally:
+        sidecar.stop()
+        shutil.rmtree(sidecar.cache)
 
 
-def seconds(work):
-    os.sync()  # so that neither side pays for the other's writes
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
+@contextmanager
+def peers(bucket, scratch, env):
+    command = [os.environ["PEERS_PYTHON"], Path(__file__).with_name("peers.py"), bucket]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+
+    def fetch(name, prefix, shape):
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            settle()
+            print(name, f"{prefix}{shape}/1/", folder, file=process.stdin, flush=True)
+            took = float(process.stdout.readline())
+            assert sum(file.stat().st_size for file in Path(folder).iterdir()) == sum(SHAPES[shape])
+        return took
+
+    with subprocess.Popen(command, env=environment(env), **pipes) as process:
+        yield fetch
 
 
-def time_boto3(server, bucket, scratch):
-    into = Path(tempfile.mkdtemp(dir=scratch))
-    config = TransferConfig(preferred_transfer_client="classic")
-
-    def fetch():
-        listing = server.client.list_objects_v2(Bucket=bucket.name, Prefix="models/encoder/")
-        for key in (item["Key"] for item in listing["Contents"]):
-            server.client.download_file(bucket.name, key, into / Path(key).name, Config=config)
-
-    took = seconds(fetch)
-    shutil.rmtree(into)
-    return took
+def settle():
+    """So that nobody pays for the writes, checks and deletions of the one before."""
+    os.sync()
+    time.sleep(0.1)
 
 
-def time_modelshelf(sidecar):
+def miss(sidecar, shape, settled=True):
     before = sidecar.client.stats()["bytes_fetched"]
-    took = seconds(lambda: sidecar.client.load("encoder").close())
-    assert sidecar.client.stats()["bytes_fetched"] - before == sum(MODELS["encoder"])
-    sidecar.client.evict("encoder")
+    if settled:
+        settle()
+    took = seconds(lambda: sidecar.client.load(shape).close())
+    assert sidecar.client.stats()["bytes_fetched"] - before >= sum(SHAPES[shape])
+    sidecar.client.evict(shape)
     return took
 
 
-def peak_memory(sidecar):
-    process, peak = psutil.Process(sidecar.process.pid), 0
+def miss_beside_a_large_fetch(sidecar):
+    settle()
     with ThreadPoolExecutor(1) as thread:
-        loading = thread.submit(sidecar.client.load, "large")
-        while not loading.done():
-            peak = max(peak, process.memory_info().rss)
-            time.sleep(0.01)
-    assert loading.result().bytes == sum(MODELS["large"])
-    return peak
+        large = thread.submit(sidecar.path, "large")
+        until(lambda: any(f["fetched"] > 32 * MiB for f in sidecar.status("large")["fetches"]))
+        took = miss(sidecar, "tenant", settled=False)
+        assert not large.done()
+    sidecar.client.evict("large")
+    return took
 
 
-def spread(times):
-    return f"{statistics.median(times):.2f} s ({min(times):.2f} to {max(times):.2f})"
-
-
-def main():
-    isolate_environment()
-
+def from_afar(results, scratch):
+    keys = {f"{s}/1/{n}.bin": size for s, sizes in SHAPES.items() for n, size in enumerate(sizes)}
     with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        server = S3Server(scratch / "s3", os.environ["MINIO"]).start()
+        env = {"AWS_ENDPOINT_URL": stack.enter_context(far_store(keys))}
+        sidecar = stack.enter_context(serving(BUCKET, scratch, env))
+        fetch = stack.enter_context(peers(BUCKET, scratch, env))
+        for shape, (what, target) in RACES.items():
+            ways = {name: partial(fetch, name, "", shape) for name in PEERS}
+            # They take ten to fifty times as long as the others over many files.
+            slow = {name: ways.pop(name) for name in ("kserve", "boto3") if shape == "many"}
+            times = alternate({"ours": partial(miss, sidecar, shape), **ways}, ROUNDS)
+            times |= {name: [way()] for name, way in slow.items()}
+            results.compare(f"cold load, {what}", times.pop("ours"), times, at_most=target)
+
+        ways = {"ours": partial(miss_beside_a_large_fetch, sidecar)}
+        times = alternate(ways | {"the miss alone": partial(miss, sidecar, "tenant")}, ROUNDS)
+        results.compare("2 MiB miss during a 1 GiB fetch", times.pop("ours"), times, at_most=2)
+
+        print()
+        for shape in ("encoder", "many"):
+            ways = {name: partial(miss, sidecar, name) for name in (shape, f"{shape}-x10")}
+            usual, tenfold = map(min, alternate(ways, 3).values())
+            results.check(
+                f"ten times {RACES[shape][0]}, times as long", tenfold / usual, at_most=11
+            )
+        peak = int(
+            Path(f"/proc/{sidecar.process.pid}/status").read_text().split("VmHWM:")[1].split()[0]
+        )
+        results.check("the sidecar's peak memory, MiB", peak / 1024, at_most=150)
+
+
+def from_minio(results, scratch):
+    authority = trustme.CA()
+    certificate = authority.issue_cert("127.0.0.1")
+    (certs := scratch / "s3" / "certs").mkdir(parents=True)
+    certificate.cert_chain_pems[0].write_to_path(certs / "public.crt")
+    certificate.private_key_pem.write_to_path(certs / "private.key")
+    authority.cert_pem.write_to_path(bundle := str(scratch / "ca.pem"))
+    with ExitStack() as stack:
+        server = S3Server(scratch / "s3", os.environ["MINIO"], bundle).start()
         stack.callback(server.stop)
-        upload(server, bucket := server.bucket(), scratch)
-        flags = "--models", bucket.uri, "--disk-budget", "3GiB"
-        sidecar = Sidecar(flags, scratch / "cache", {"AWS_ENDPOINT_URL": server.url}).start()
-        stack.callback(sidecar.stop)
+        bucket, block = server.bucket(), os.urandom(MiB)
+        with open(scratch / "upload", "wb") as file:
+            file.writelines(block for _ in range(1024))
+        server.client.upload_file(scratch / "upload", bucket.name, "models/large/1/0.bin")
+        (scratch / "upload").unlink()
+        env = {"AWS_ENDPOINT_URL": server.url, "AWS_CA_BUNDLE": bundle}
+        sidecar = stack.enter_context(serving(f"{bucket.name}/models", scratch, env))
+        fetch = stack.enter_context(peers(bucket.name, scratch, env))
 
-        rounds = [
-            (time_modelshelf(sidecar), time_boto3(server, bucket, scratch)) for _ in range(ROUNDS)
-        ]
-        memory = peak_memory(sidecar)
+        ways = {"ours": partial(miss, sidecar, "large")}
+        times = alternate(ways | {"s5cmd": partial(fetch, "s5cmd", "models/", "large")}, ROUNDS)
+        results.compare("cold load, 1 GiB under TLS", times.pop("ours"), times, at_most=1.1)
 
-    ours, theirs = zip(*rounds, strict=True)
-    ratio = statistics.median(ours) / statistics.median(theirs)
-    print(f"cold load of 257 MiB, modelshelf     {spread(ours)}")
-    print(f"the same files, boto3 file by file   {spread(theirs)}")
-    print(f"ratio                                {ratio:.2f} (target: at most {MAX_RATIO})")
-    print(f"peak memory while fetching 2 GiB     {memory / MiB:.0f} MiB (target: under 150)")
-    return int(ratio > MAX_RATIO or memory >= MAX_MEMORY)
+        files, fetched = {str(n): content(n, MiB) for n in range(100)}, []
+        for version in (1, 2):
+            bucket.put({f"tuned/{version}/{name}": data for name, data in files.items()})
+            before = sidecar.client.stats()["bytes_fetched"]
+            sidecar.client.refresh("tuned")
+            fetched.append([(sidecar.client.stats()["bytes_fetched"] - before) / MiB])
+            files["0"] = content("changed", MiB)
+        what = "new version, 1 of 100 MiB changed"
+        results.compare(what, fetched[1], {"its cold load": fetched[0]}, "MiB", at_most=0.01)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    isolate_environment()
+    os.environ["AWS_DEFAULT_REGION"] = "us-east-1"
+    outcome = Results("cold_load")
+    with tempfile.TemporaryDirectory() as temporary:
+        from_afar(outcome, Path(temporary))
+        from_minio(outcome, Path(temporary))
+    outcome.exit()

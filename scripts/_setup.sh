@@ -24,14 +24,14 @@ install() {
   PATH=$PWD/.venv/bin:$PATH
 }
 
-# Sets MINIO to the server's program, from conda-forge unless it is set already.
-install_minio() {
-  [ -z "${MINIO:-}" ] || return 0
-  MINIO=$PWD/.tools/minio/bin/minio
-  [ ! -x "$MINIO" ] || return 0
-  local conda
+# install_program VARIABLE PROGRAM PACKAGE: sets the variable to the program's path, from
+# conda-forge unless it is set already.
+install_program() {
+  [ -z "${!1:-}" ] || return 0
+  local prefix=$PWD/.tools/$2 conda
+  export "$1=$prefix/bin/$2"
+  [ ! -x "${!1}" ] || return 0
   conda=$(command -v micromamba || command -v mamba || command -v conda) ||
-    fail "MinIO comes from conda-forge: install micromamba, or set MINIO to a minio program"
-  "$conda" create --quiet --yes --prefix "$PWD/.tools/minio" \
-    --override-channels --channel conda-forge minio-server
+    fail "$2 comes from conda-forge: install micromamba, or set $1 to that program"
+  "$conda" create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "$3"
 }
