@@ -63,7 +63,8 @@ def main():
         ratio = statistics.median(batched) / statistics.median(alone)
         print(
             f"{layers} layers of {width}: {spread(alone, 'a second')} alone, "
-            f"{spread(batched, 'a second')} batched; ratio {ratio:.1f} (target: at least {MIN_RATIO})",
+            f"{spread(batched, 'a second')} batched; "
+            f"ratio {ratio:.1f} (target: at least {MIN_RATIO})",
             flush=True,
         )
         met &= ratio >= MIN_RATIO

@@ -21,7 +21,8 @@ def row(top, result):
     length = min(share, 1.2) * TARGET
     return f"""
   <text x="{LEFT - 10}" y="{top + 12}" text-anchor="end">{escape(result["what"])}</text>
-  <text x="{LEFT - 10}" y="{top + 25}" text-anchor="end" class="quiet">beside {result["beside"]}</text>
+  <text x="{LEFT - 10}" y="{top + 25}" text-anchor="end"
+        class="quiet">beside {result["beside"]}</text>
   <rect x="{LEFT}" y="{top + 5}" width="{length:.0f}" height="18" rx="2"
         class="{"met" if result["met"] else "missed"}"/>
   <text x="{LEFT + 1.2 * TARGET + 10:.0f}" y="{top + 19}">{ratio:.2f}<tspan dx="6"

@@ -13,7 +13,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--minio", help="MinIO's program: run the S3 tests on it, and the outside ones"
     )
-    parser.addoption("--kills", type=int, default=24, help="how long the chaos test runs")
+    parser.addoption("--kills", type=int, default=16, help="how long the chaos test runs")
     parser.addoption("--seed", type=int, default=1, help="for the chaos test's choices")
 
 

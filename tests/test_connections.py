@@ -18,6 +18,7 @@ from modelshelf_sidecar.sources.s3_signing import Pattern
 
 seeded = settings(max_examples=200, derandomize=True, database=None, deadline=None)
 OK = b"HTTP/1.1 206 Partial Content\r\nETag:  x \r\n"
+CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n"
 
 
 def answered(raw, piece_size=4):
@@ -36,10 +37,11 @@ def answered(raw, piece_size=4):
         (OK + b"Content-Length: 11\r\n\r\nhello world and more", False),
         (OK + b"Content-Length: 11\r\nConnection: Close\r\n\r\nhello world", False),
         (
-            OK + b"Transfer-Encoding: chunked\r\n\r\n1;a=b\r\nh\r\nA\r\nello world\r\n0\r\n\r\n",
-            False,
+            OK + CHUNKED + b"1;a=b\r\nh\r\nA\r\nello world\r\n0\r\nX: y\r\n\r\n",
+            True,
         ),
         (OK + b"\r\nhello world", False),
+        (b"HTTP/1.1 100 Continue\r\n\r\n" + OK + b"Content-Length: 11\r\n\r\nhello world", True),
     ],
 )
 def test_each_way_to_frame_a_body(raw, reusable):
@@ -55,7 +57,7 @@ def test_each_way_to_frame_a_body(raw, reusable):
         b"SSH-2.0\r\n\r\n",
         OK + b"Content-Length: 12\r\n\r\nhello world",
         OK + b"Content-Length: -1\r\n\r\n",
-        OK + b"Transfer-Encoding: chunked\r\n\r\nzz\r\n",
+        CHUNKED + b"zz\r\n",
         OK + b"X: " + bytes(100_000),
     ],
     ids=range(5),
@@ -79,7 +81,8 @@ def test_any_bytes_are_read_or_refused(raw):
         assert len(answered(raw)[1]) < len(raw)
 
 
-def test_a_connection_is_used_again_and_replaced_once_the_server_has_closed_it():
+@pytest.mark.parametrize("goodbye", [b"", b"HTTP/1.1 408 Request Timeout\r\n\r\n"])
+def test_a_connection_is_used_again_and_replaced_once_the_server_has_closed_it(goodbye):
     served = []
 
     def serve():
@@ -88,14 +91,17 @@ def test_a_connection_is_used_again_and_replaced_once_the_server_has_closed_it()
                 for number in range(requests):
                     served.append((number, link.recv(1000).partition(b"\r\n")[0]))
                     link.sendall(OK + b"Content-Length: 2\r\n\r\nok")
+                link.recv(1000)
+                link.sendall(goodbye)
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=serve, daemon=True).start()
+        (server := threading.Thread(target=serve, daemon=True)).start()
         connections = Connections(f"http://127.0.0.1:{listener.getsockname()[1]}", None, None)
         for target in "abc":
             with connections.get(f"/{target}", {}) as answer:
                 assert list(map(bytes, answer.body(100))) == [b"ok"]
         connections.drop_idle()
+        server.join()
 
     assert served == [(0, b"GET /a HTTP/1.1"), (1, b"GET /b HTTP/1.1"), (0, b"GET /c HTTP/1.1")]
 

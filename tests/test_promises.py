@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from modelshelf import ModelInUse, ModelTooLarge, Predictor
+from modelshelf_sidecar.lane import SMALL_FILES_AT_ONCE
 from support.helpers import KiB, MiB, content, fingerprint, read, until, write
 from support.relay import CUT, Answer
 from support.sidecar import run
@@ -378,10 +379,13 @@ class TestPromise5AHitWaitsForNothing:
         assert not large.done()
 
     def test_a_stalled_model_stops_no_other(self, sidecar, bucket, relay, background):
-        bucket.put({f"stalled/{i}.bin": content(i) for i in range(40)} | {"sound/w": "w"})
+        bucket.put(
+            {f"stalled/{i}.bin": content(i) for i in range(SMALL_FILES_AT_ONCE + 8)}
+            | {"sound/w": "w"}
+        )
         relay.gate_reads("stalled/")
         background(sidecar.load, "stalled")
-        until(lambda: len(relay.reads("stalled/")) == 32)
+        until(lambda: len(relay.reads("stalled/")) == SMALL_FILES_AT_ONCE)
 
         assert sidecar.load("sound", timeout=8).status == 200
 

@@ -28,6 +28,12 @@ def test_sigterm_answers_the_waiters_and_leaves_nothing(sidecar, bucket, relay, 
     assert sidecar.leftovers() == []
 
 
+def test_it_stops_cleanly_without_standard_input_and_output(serve, tmp_path):
+    closing = ("sh", "-c", 'exec "$@" <&- >&-', "sh")
+
+    assert serve("--models", tmp_path / "models", wrapper=closing).stop() == 0
+
+
 def test_after_a_reboot_only_what_was_flushed_is_trusted(sidecar, bucket):
     bucket.put({"flushed/w": "f", "torn/w": "t", "crashed/w": "c"})
     folders = {name: snapshot_folder(sidecar, name) for name in ("flushed", "torn", "crashed")}

@@ -56,10 +56,11 @@ def test_what_a_trace_records(serve, bucket, tmp_path, attach):
     sidecar.load("absent")
     (predictor := attach(sidecar)).load("m")
     predictor.predict("m", None)  # a hit in memory
+    sidecar.path("m", version=1)  # which is the latest by now
 
-    expected = [("'=a,\"b", 5), ("m:1", 3), ("here", 0), ("m", 3), ("m", 3)]
-    until(lambda: trace.read_text().count("\n") > 5)
-    assert read_trace(trace)[:5] == expected
+    expected = [("'=a,\"b", 5), ("m:1", 3), ("here", 0), *[("m", 3)] * 3]
+    until(lambda: trace.read_text().count("\n") > 6)
+    assert read_trace(trace)[:6] == expected
 
 
 def test_a_trace_keeps_to_two_files(tmp_path, monkeypatch):

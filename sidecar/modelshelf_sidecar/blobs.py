@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-import time
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -40,7 +39,7 @@ class Blobs:
         self._spoiled: set[str] = set()  # They stay on the ledger while any snapshot has them.
         self._downloads: Flights[str, None] = Flights()
         # More than the lanes ever use at once. Threads start only when they are needed.
-        self._threads = ThreadPoolExecutor(512, "download")
+        self._threads = ThreadPoolExecutor(1024, "download")
         # Small files have a lane of their own, so that they never queue behind a large one.
         self._small: set[Lane] = set()
         self._large: set[Lane] = set()
@@ -90,8 +89,7 @@ class Blobs:
             if key in self._begun:
                 self._begun.remove(key)
                 done = await asyncio.to_thread(progress, target, file.size)
-            await Download(source, file, target, meter.add, done).run(lane)
-            self._whole[key] = time.time_ns()
+            self._whole[key] = await Download(source, file, target, meter.add, done).run(lane)
 
         async def fetch_one(lane: Lane, key: str) -> None:
             while key not in self._whole:

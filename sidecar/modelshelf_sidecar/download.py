@@ -33,9 +33,12 @@ class Download:
         # The kernel lets one thread write to a file at a time, and has the others spin meanwhile.
         self._writing = threading.Lock()
         self._created, self._abandoned = bool(progress), False
+        self._written_ns = 0
         self._missing, self._first_bytes = file.size, b""
 
-    async def run(self, lane: Lane) -> None:
+    async def run(self, lane: Lane) -> int:
+        """Returns the file's modification time, by its volume's own clock."""
+
         async def copy(start: int) -> None:
             await lane.run(partial(self._copy, start))
 
@@ -48,6 +51,7 @@ class Download:
             # A thread may sit in a stalled read. It need not end now, only leave the path alone.
             await asyncio.to_thread(self._abandon)
             raise
+        return self._written_ns
 
     def _copy(self, start: int) -> None:
         descriptor = self._open()
@@ -59,6 +63,7 @@ class Download:
                 self._missing -= end - start
                 if not self._missing:
                     blob.finish(descriptor, self._file.size, self._first_bytes)
+                    self._written_ns = os.fstat(descriptor).st_mtime_ns
         finally:
             os.close(descriptor)
 
@@ -90,8 +95,9 @@ class Download:
         with self._lock:
             self._check_wanted()
             if not self._created:
+                descriptor = blob.create(self._target, self._file.size)
                 self._created = True
-                return blob.create(self._target, self._file.size)
+                return descriptor
             return os.open(self._target, os.O_RDWR)
 
     def _abandon(self) -> None:

@@ -65,7 +65,7 @@ class Predictors:
                 loaded[snapshot.id] = entry["busy"]
                 before = (e["hits"] for e in earlier.get(name, ()) if e["asked"] == entry["asked"])
                 if entry["busy"] or entry["hits"] != next(before, 0):
-                    self._usage.note(name, entry["asked"], snapshot)
+                    self._usage.note(name, snapshot)
             if self._is_outdated(entry):
                 revision = self._wanted_revision(entry)
                 outdated.append({"name": name, "asked": entry["asked"], "revision": revision})

@@ -47,12 +47,15 @@ def serve(
     settings: Settings, embedded: str | None = None, on_start: Callable[[], None] = lambda: None
 ) -> NoReturn:
     """Serves until a signal comes or, when embedded, until the folder's last user has gone."""
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # libuv aborts if it is given 0 to 2.
+        pass
+    os.close(spare)
     os.umask(0o022)  # A predictor under any user must be able to read the models.
     allow_more_descriptors()
     gc.set_threshold(_GC_THRESHOLD)
     sys.setswitchinterval(_GIL_SECONDS)
     code = uvloop.run(_serve(settings, embedded, on_start))
-    sys.stderr.flush()
+    logging.shutdown()
     os._exit(code)  # An ordinary exit would wait for threads that sit in a stalled request.
 
 

@@ -62,7 +62,7 @@ class Shelf:
         self.refresher = Refresher(catalog, self.inventory, self.resolver)
         self.poller = Poller(catalog, self.refresher, polling)
         self.inventory.on_named = self.poller.watch
-        self.usage = Usage(self.cache, self.poller)
+        self.usage = Usage(self.inventory, self.cache, self.poller)
         self.predictors = Predictors(self.inventory, self.resolver, self.usage, self.events)
         self.leases = Leases(folder, self.inventory, self.cache, self.room)
         self.pins = Pins(folder, self.inventory, self.cache, self.room)
@@ -112,7 +112,7 @@ class Shelf:
         self.hits += at_hand is not None
         self.misses += at_hand is None
         self.cache.leave_alone(snapshot)
-        self.usage.note(name, version, snapshot)
+        self.usage.note(name, snapshot)
         return {
             "name": name,
             "version": snapshot.version,

@@ -4,6 +4,7 @@ We read the answers ourselves, since a general client takes longer over a small 
 of its fetch does, and passes each 16 KiB of a TLS body through several layers of Python.
 """
 
+import re
 import socket
 import ssl
 import threading
@@ -22,9 +23,10 @@ from urllib3.connection import HTTPConnection, HTTPSConnection, ProxyConfig
 CONNECT_SECONDS = 5
 STALL_SECONDS = 10
 
-_IDLE_SECONDS = 15  # S3 closes a connection that is idle for about 20.
+_IDLE_SECONDS = 12  # S3 closes a connection that is idle for about 20.
 _MAX_IDLE = 192
 _MAX_HEAD_BYTES = 64 << 10
+_MAX_EXTRAS = 16  # early answers, and lines in a trailer
 _READ_AHEAD = 16 << 10
 
 _decrypting = threading.Lock()
@@ -38,11 +40,14 @@ class Answer:
     def __init__(self, link: socket.socket) -> None:
         self._link, self._unread = link, b""
         self.is_read = False
-        first, *lines = self._until(b"\r\n\r\n").decode("latin-1").split("\r\n")
-        version, _, rest = first.partition(" ")
-        if not version.startswith("HTTP/1.") or not rest[:3].isdecimal():
-            raise NoAnswer("the answer is not HTTP")
-        self.status = int(rest[:3])
+        for _ in range(_MAX_EXTRAS):  # A 1xx comes before the real answer.
+            first, *lines = self._until(b"\r\n\r\n").decode("latin-1").split("\r\n")
+            version, _space, rest = first.partition(" ")
+            if not version.startswith("HTTP/1.") or not rest[:3].isdecimal():
+                raise NoAnswer("the answer is not HTTP")
+            self.status = int(rest[:3])
+            if self.status >= 200:
+                break
         fields = (line.partition(":") for line in lines)
         self.headers = {name.lower(): value.strip() for name, _, value in fields}
         closing = "close" in self.headers.get("connection", "").lower()
@@ -54,6 +59,8 @@ class Answer:
             while size := _number(self._until(b"\r\n").partition(b";")[0].decode("latin-1"), 16):
                 yield from self._pieces(size, piece_size)
                 self._until(b"\r\n")
+            trailer_ends = any(not self._until(b"\r\n") for _ in range(_MAX_EXTRAS))
+            self.is_read = trailer_ends and not self._unread
         elif length := self.headers.get("content-length"):
             yield from self._pieces(_number(length, 10), piece_size)
             self.is_read = not self._unread
@@ -100,6 +107,7 @@ class Connections:
     def __init__(self, origin: str, tls: ssl.SSLContext | None, proxy: str | None) -> None:
         self._origin, self._tls = urllib3.util.parse_url(origin), tls
         self._idle: deque[tuple[float, socket.socket]] = deque()  # the longest idle first
+        self._sweeping = threading.Lock()
         self._proxy = None
         self._for_proxy: dict[str, str] = {}
         if proxy:
@@ -108,7 +116,8 @@ class Connections:
             self._for_proxy = urllib3.make_headers(proxy_basic_auth=login)
         self._forwards = bool(proxy) and self._origin.scheme == "http"  # Else it is a tunnel.
         self._before_target = origin if self._forwards else ""
-        self._headers = {"Host": self._origin.netloc or "", "Accept-Encoding": "identity"}
+        self._headers = {"Host": self._origin.netloc or "", "User-Agent": "modelshelf"}
+        self._headers |= {"Accept-Encoding": "identity"}
         self._headers |= self._for_proxy if self._forwards else {}
 
     @contextmanager
@@ -125,6 +134,8 @@ class Connections:
         finally:
             if answer.is_read and answer.keeps_open and len(self._idle) < _MAX_IDLE:
                 self._idle.append((time.monotonic(), link))
+                if self._sweeping.acquire(blocking=False):
+                    threading.Thread(target=self._sweep, daemon=True).start()
             else:
                 link.close()
 
@@ -137,17 +148,27 @@ class Connections:
             pass
 
     def _ask(self, request: bytes) -> tuple[socket.socket, Answer]:
-        self.drop_idle(_IDLE_SECONDS)
+        with suppress(IndexError):
+            idle = self._idle.pop()[1]
+            with suppress(OSError, NoAnswer):
+                link, answer = _exchange(idle, request)
+                if answer.status != 408:  # which is how some servers say goodbye
+                    return link, answer
+                link.close()
+            self.drop_idle()  # It had gone stale, so the others will have too.
         try:
-            try:
-                return _exchange(self._idle.pop()[1], request)
-            except IndexError:
-                pass
-            except OSError:  # It had gone stale, so the others will have too.
-                self.drop_idle()
             return _exchange(self._dial(), request)
         except (OSError, HTTPException, urllib3.exceptions.HTTPError) as error:
-            raise NoAnswer(getattr(error, "reason", None) or type(error).__name__) from None
+            cause = getattr(error, "reason", None) or type(error).__name__
+            refusal = re.search(r"Tunnel connection failed: \d+", str(error))
+            through = ", through the proxy" if self._proxy else ""
+            raise NoAnswer(f"{refusal[0] if refusal else cause}{through}") from None
+
+    def _sweep(self) -> None:
+        while self._idle:
+            time.sleep(_IDLE_SECONDS / 3)
+            self.drop_idle(_IDLE_SECONDS)
+        self._sweeping.release()
 
     def _dial(self) -> socket.socket:
         origin, first = self._origin, self._proxy or self._origin

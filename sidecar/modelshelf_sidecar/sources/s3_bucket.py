@@ -116,6 +116,9 @@ class Bucket:
         if file.tag and file.tag.isprintable() and not file.tag.startswith("W/"):
             headers["If-Match"] = f'"{file.tag}"'
 
+        # Many more small files are read at once, and each has a buffer.
+        piece = _PIECE_BYTES if file.size > 4 * _PIECE_BYTES else _PIECE_BYTES // 4
+
         def ask(access: Access) -> Answer:
             stack.close()
             answer = stack.enter_context(access.get(file.path, headers))
@@ -124,7 +127,7 @@ class Bucket:
 
         with self._explained("read", file.path), ExitStack() as stack:
             # Content-Encoding is part of the object: the listed size is that of the stored bytes.
-            yield from self._request("read", file.path, ask).body(_PIECE_BYTES)
+            yield from self._request("read", file.path, ask).body(piece)
 
     def _check(self, answer: Answer, file: File, start: int, end: int, access: Access) -> None:
         status, headers = answer.status, answer.headers
