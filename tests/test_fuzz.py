@@ -16,6 +16,8 @@ from modelshelf_sidecar.checksums import declared, pbtxt, sha256sums
 from modelshelf_sidecar.config import OPTIONS, load_settings
 from modelshelf_sidecar.contract.addresses import parse_token
 from modelshelf_sidecar.contract.names import parse_name, parse_version
+from modelshelf_sidecar.sizing.replay import budgets_for_curve, replay
+from modelshelf_sidecar.sizing.trace import read_trace
 from modelshelf_sidecar.sources import s3_checksums
 from modelshelf_sidecar.sources.base import File
 from support.helpers import write
@@ -135,6 +137,14 @@ def test_what_a_store_says_of_its_checksums(tag, head, part):
     checksum = s3_checksums.from_head(File("w", 10, tag), head, lambda: part)
 
     assert checksum is None or bytes.fromhex(checksum.digest)
+
+
+@seeded
+@given(made_of("time,model,bytes\n", "\n1,a,", "4", "000", "E+09", "GB", "nan", *',;."\t\r#-\0'))
+def test_a_trace(tmp_path, text):
+    with suppress(ModelShelfError):
+        requests = read_trace(write(tmp_path, {"trace.csv": text}) / "trace.csv")
+        assert replay(requests, max(budgets_for_curve(requests)), replicas=1)["too_large"] == 0
 
 
 def test_schemathesis_gets_no_500_and_no_answer_outside_the_spec(sidecar, bucket, tmp_path):

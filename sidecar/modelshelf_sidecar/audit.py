@@ -6,7 +6,7 @@ One that is damaged is withdrawn, so the next load fetches what it lacks.
 import asyncio
 import logging
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -59,8 +59,8 @@ class Audit:
         self._queue.append(snapshot)
         self._working.start(None, self._work_off)
 
-    def doubt(self, blobs: Iterable[str]) -> None:
-        for snapshot in {snapshot for blob in blobs for snapshot in self._sharers(blob)}:
+    def doubt(self, blobs: Collection[str]) -> None:
+        for snapshot in self._sharers(blobs):
             self.add(snapshot)
 
     async def verify(self, models: list[Model]) -> Verified:
@@ -137,11 +137,12 @@ class Audit:
 
     def _condemn(self, snapshot: Snapshot, flaws: list[Flaw]) -> None:
         self._withdraw(snapshot, flaws)
-        for flaw in flaws:
-            if flaw.blob:
-                self._blobs.spoil(flaw.blob)
-                for other in self._sharers(flaw.blob):
-                    self._withdraw(other, [flaw])
+        shared = {flaw.blob: flaw for flaw in flaws if flaw.blob}
+        for blob in shared:
+            self._blobs.spoil(blob)
+        for other in self._sharers(shared):
+            has = self._ledger.costs_of(other.id)
+            self._withdraw(other, [flaw for blob, flaw in shared.items() if blob in has])
         self._events.publish(Event("report", {}))  # Predictors learn of it from the answer.
 
     def _withdraw(self, snapshot: Snapshot, flaws: list[Flaw]) -> None:
@@ -156,8 +157,9 @@ class Audit:
         self._untold[self._inventory.by_source[snapshot.source]] += damage
         self._inventory.condemn(snapshot, damage)
 
-    def _sharers(self, blob: str) -> Iterator[Snapshot]:
-        return filter(None, map(self._inventory.snapshots.get, self._ledger.owners_of(blob)))
+    def _sharers(self, blobs: Collection[str]) -> Iterator[Snapshot]:
+        owners = self._ledger.owners_of(set(blobs)) if blobs else []
+        return filter(None, map(self._inventory.snapshots.get, owners))
 
     def _is_trusted(self, snapshot: Snapshot) -> bool:
         return self._inventory.has(snapshot) and not snapshot.damaged

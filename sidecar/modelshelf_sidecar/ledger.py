@@ -1,7 +1,7 @@
 """Counts bytes against the budget. It touches no disk and never waits."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 
 # The items that an owner needs, and the bytes of each. An item under the owner's own name is its
 # bookkeeping; the others are files, which owners may share.
@@ -27,8 +27,9 @@ class Ledger:
     def costs_of(self, owner: str) -> Costs:
         return self._claims.get(owner, {})
 
-    def owners_of(self, item: str) -> list[str]:
-        return [owner for owner, costs in self._claims.items() if item in costs]
+    def owners_of(self, items: Set[str]) -> list[str]:
+        """It goes through all owners."""
+        return [owner for owner, costs in self._claims.items() if not items.isdisjoint(costs)]
 
     def shortfall(self, costs: Costs) -> int:
         return self.total + self._news(costs) - self.budget

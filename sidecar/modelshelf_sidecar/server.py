@@ -111,11 +111,11 @@ async def _serve(settings: Settings, embedded: str | None, on_start: Callable[[]
         if embedded is not None and isinstance(address, UnixAddress):
             _when_unused(folder.root, stopping)
             chores.append(asyncio.create_task(_when_unreachable(address, stopping)))
-        ends = [asyncio.create_task(event.wait()) for event in (stopping, shelf.taken)]
+        ends = [asyncio.create_task(event.wait()) for event in (stopping, shelf.upkeep.taken)]
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         await cancel([*chores, *ends])
     log.info("stopped")
-    return int(shelf.taken.is_set())
+    return int(shelf.upkeep.taken.is_set())
 
 
 async def _warm_up(service: Service, preload: tuple[str, ...]) -> None:

@@ -13,7 +13,7 @@ from .catalog import Catalog
 from .contract.errors import ModelNotFound, ModelNotReady, ModelShelfError, UpstreamError
 from .contract.sizes import Size
 from .contract.wire import Loaded, Refreshed, Verified
-from .events import Event, Events
+from .events import Events
 from .fetch import Fetcher
 from .holds import Leases, Pin, Pins
 from .inventory import Inventory
@@ -23,17 +23,14 @@ from .refresher import Refresher
 from .resolver import Resolver
 from .room import Room
 from .snapshot import Snapshot
-from .store.folder import CacheFolder, FolderTaken
+from .store.folder import CacheFolder
 from .store.recovery import recover
-from .store.snapshots import LOCK, lacks_files
-from .store.unfinished import Unfinished
-from .tasks import cancel, for_each
+from .store.snapshots import LOCK
+from .tasks import Flights, for_each
+from .upkeep import Upkeep
 from .usage import Usage
 
 log = logging.getLogger(__name__)
-
-_TIDY_SECONDS = 1
-_RESUME_TRIES, _RESUME_PAUSE_SECONDS = 20, 30
 
 
 @dataclass(frozen=True)
@@ -66,9 +63,10 @@ class Shelf:
         self.predictors = Predictors(self.inventory, self.resolver, self.usage, self.events)
         self.leases = Leases(folder, self.inventory, self.cache, self.room)
         self.pins = Pins(folder, self.inventory, self.cache, self.room)
+        holds = self.leases, self.pins
+        self.upkeep = Upkeep(catalog, self.inventory, self.cache, self.resolver, holds, self.events)
         self.hits = self.misses = 0
-        self.taken = asyncio.Event()  # Another sidecar has the folder now, so this one must stop.
-        self._chores: list[asyncio.Task[None]] = []
+        self._chores: Flights[object, None] = Flights()
 
     async def start(self, budget: Size | None) -> None:
         """Takes up what the folder holds, without waiting for any source."""
@@ -86,13 +84,14 @@ class Shelf:
                 self.inventory.name(name, source)
         self.cache.set_budget(budget)
         await self.cache.tidy()
-        chores = self._keep_tidy(), self._fetch_lost_pins(), *map(self._resume, unfinished)
-        self._chores += map(asyncio.create_task, chores)
+        self._chores.start(object(), lambda: self.upkeep.keep_tidy(self._fetch_lost_pins))
+        self._chores.start(object(), lambda: self.upkeep.resume(unfinished))
+        self._fetch_lost_pins()
 
     async def stop(self) -> None:
         self.leases.stop()
         self.events.close()
-        await cancel(self._chores)
+        await self._chores.cancel()
         await self.poller.stop()
         await self.refresher.stop()
         await self.resolver.stop()
@@ -179,53 +178,6 @@ class Shelf:
                 f"{name!r} was not ready within {timeout:g} s; the fetch goes on, so ask again"
             ) from None
 
-    async def _fetch_lost_pins(self) -> None:
-        await self.preload([n for n in self.inventory.pinned if not self.resolver.serving(n, None)])
-
-    async def _resume(self, fetch: Unfinished) -> None:
-        name, version = fetch.record.name, fetch.record.version
-        for _ in range(_RESUME_TRIES * self.catalog.leads_to(name, fetch.record.source)):
-            try:
-                with self.inventory.holding(self.resolver.serving(name, None)):  # if it replaces it
-                    await self.resolver.run(fetch.id, lambda: self.resolver.resolve(name, version))
-            except UpstreamError:
-                await asyncio.sleep(_RESUME_PAUSE_SECONDS)
-                if fetch.id in self.cache.unfinished:
-                    continue
-            except ModelShelfError:
-                pass
-            break
-        async with self.cache.deleting:
-            await self.cache.drop_unfinished([fetch.id])
-
-    async def _keep_tidy(self) -> None:
-        losses, complaint = self.folder.losses, ""
-        while True:
-            await asyncio.sleep(_TIDY_SECONDS)
-            if not self.folder.is_whole():
-                await asyncio.sleep(_TIDY_SECONDS)  # Whoever is deleting it would trip over us.
-            try:
-                self.folder.restore()
-                if losses != (now := self.folder.losses):
-                    await self._take_stock()
-                    losses = now
-                await self.cache.tidy()
-            except FolderTaken as error:
-                log.error("%s", error)
-                self.taken.set()
-                return
-            except (OSError, ModelShelfError) as error:
-                if complaint != (complaint := str(error)):
-                    log.warning("cannot tidy the cache folder: %s", error)
-
-    async def _take_stock(self) -> None:
-        log.warning("the cache folder was deleted, wholly or in part, and is made anew")
-        self.leases.write_again()
-        self.pins.write_again()
-        snapshots = list(self.inventory.snapshots.values())
-        gone = (s for s in snapshots if s.folder and lacks_files(s.folder, ()))
-        for snapshot in await asyncio.to_thread(lambda: list(gone)):
-            self.inventory.condemn(snapshot)
-        self.events.publish(Event("report", {}))
-        self._chores = [chore for chore in self._chores if not chore.done()]
-        self._chores.append(asyncio.create_task(self._fetch_lost_pins()))
+    def _fetch_lost_pins(self) -> None:
+        lost = [name for name in self.inventory.pinned if not self.resolver.serving(name, None)]
+        self._chores.start(object(), lambda: self.preload(lost))
