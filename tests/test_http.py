@@ -1,6 +1,7 @@
 """The routes as any client meets them, and who may call them."""
 
 import re
+import socket
 import time
 
 import pytest
@@ -116,6 +117,15 @@ def test_the_token_guards_all_but_the_probes(serve, models, tmp_path):
     assert [sidecar.ask("GET", "/readyz", port=port).status for port in (None, ops)] == [200, 200]
     assert sidecar.ask("GET", "/v1/stats", port=ops).status == 404
     assert "s3cret" not in sidecar.log
+
+
+def test_a_client_that_asks_before_it_sends_its_body(local):
+    head = "POST /v1/models/m/load HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n"
+    with socket.create_connection(("127.0.0.1", local.port), timeout=10) as link:
+        link.sendall(f"{head}Expect: 100-continue\r\n\r\n".encode())
+        assert link.recv(100).split()[1] == b"100"
+        link.sendall(b"{}")
+        assert link.recv(100).split()[1] == b"200"
 
 
 def test_web_pages_are_kept_out(local):

@@ -102,7 +102,10 @@ class Blobs:
         large = [key for key, file in files.items() if file.size > MIN_RANGE]
         small = [key for key, file in files.items() if file.size <= MIN_RANGE]
         lanes = (
-            (large, Lane(self._threads, self._large, RANGES_AT_ONCE)),
+            (
+                large,
+                Lane(self._threads, self._large, RANGES_AT_ONCE, lambda: source.prefers_few_reads),
+            ),
             (small, Lane(self._threads, self._small, SMALL_FILES_AT_ONCE)),
         )
         await together(for_each(keys, partial(fetch_one, lane), lane.turns) for keys, lane in lanes)

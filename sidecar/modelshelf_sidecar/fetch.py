@@ -182,8 +182,9 @@ def _record(name: str, revision: Revision, blobs: Blobs) -> tuple[Record, list[s
     """Also gives the blobs that it would have shared, had nobody touched them."""
     root = revision.root
     assert isinstance(root, RemoteSource)
-    keys = {file: root.content_key(file) for file in revision.files if file.size}
-    touched = blobs.spoil_touched(map(blobs.key_for, keys.values()))
+    keys = {file: blobs.key_for(root.content_key(file)) for file in revision.files if file.size}
+    if touched := blobs.spoil_touched(keys.values()):
+        keys = {file: blobs.key_for(key) for file, key in keys.items()}
     record = Record(
         name=name,
         source=revision.source.key,
@@ -192,10 +193,7 @@ def _record(name: str, revision: Revision, blobs: Blobs) -> tuple[Record, list[s
         entry=revision.entry,
         format=revision.format,
         boot=this_boot(),
-        files=[
-            StoredFile(*file, blobs.key_for(keys[file]) if file.size else None)
-            for file in revision.files
-        ],
+        files=[StoredFile(*file, keys.get(file)) for file in revision.files],
         has_digests=True,
     )
     return record, touched

@@ -17,15 +17,22 @@ class Lane:
     others hold, so a stalled one stops nobody else.
     """
 
-    def __init__(self, threads: Executor, sharers: set["Lane"], turns: int) -> None:
+    def __init__(
+        self,
+        threads: Executor,
+        sharers: set["Lane"],
+        turns: int,
+        few: Callable[[], bool] = lambda: False,
+    ) -> None:
         self._threads, self._sharers, self.turns = threads, sharers, turns
+        self._few = few
         self._running = 0
         self._next = asyncio.Lock()
         self._one_ended = asyncio.Event()
 
     async def run(self, work: Callable[[], None]) -> None:
         async with self._next:
-            while self._running >= max(self.turns // max(len(self._sharers), 1), _LEAST_TURNS):
+            while self._running >= self._share():
                 self._one_ended.clear()
                 await self._one_ended.wait()
         self._running += 1
@@ -37,3 +44,7 @@ class Lane:
             if not self._running:
                 self._sharers.remove(self)
             self._one_ended.set()
+
+    def _share(self) -> int:
+        share = 0 if self._few() else self.turns // max(len(self._sharers), 1)
+        return max(share, _LEAST_TURNS)

@@ -31,7 +31,7 @@ from .sources import open_source
 from .store.folder import CacheFolder, unlink_if_same
 from .store.volume import explained_disk_errors
 from .tasks import cancel
-from .web.app import main_app, ops_app
+from .web.app import Door, make_server
 from .web.guard import Guard
 from .web.routes import Service
 
@@ -82,10 +82,11 @@ async def _serve(settings: Settings, embedded: str | None, on_start: Callable[[]
             stack.push_async_callback(shelf.usage.recorder.close)
         service = Service(shelf, Reports(shelf))
         # Listening comes first, so that a request during the start waits instead of failing.
-        app = main_app(service, guard, started)
-        address = await _listen(stack, app, settings.listen, private=embedded is not None)
+        server = make_server(service, Door(guard, started))
+        address = await _listen(stack, server, settings.listen, private=embedded is not None)
         if settings.ops_listen:
-            log.info("probes at %s", await _listen(stack, ops_app(service), settings.ops_listen))
+            probes = await _listen(stack, make_server(service, None), settings.ops_listen)
+            log.info("probes at %s", probes)
         stack.push_async_callback(shelf.stop)  # Before the listeners close: waiters get an answer.
         with explained_disk_errors():
             gc.disable()  # All that the start makes is to stay.
@@ -129,10 +130,10 @@ async def _warm_up(service: Service, preload: tuple[str, ...]) -> None:
 
 
 async def _listen(
-    stack: AsyncExitStack, app: web.Application, address: Address, private: bool = False
+    stack: AsyncExitStack, server: web.Server, address: Address, private: bool = False
 ) -> Address:
     """Returns the address that it got, which differs for port 0."""
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=_GOODBYE_SECONDS)
+    runner = web.ServerRunner(server, shutdown_timeout=_GOODBYE_SECONDS)
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
     try:

@@ -49,6 +49,11 @@ class Source(ABC):
         """Equal for the sources that would stall together."""
         return ""
 
+    @property
+    def prefers_few_reads(self) -> bool:
+        """True if reading many ranges at once would only make threads fight for the GIL."""
+        return False
+
     @abstractmethod
     def child(self, path: str) -> Self: ...
 

@@ -14,6 +14,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from http.client import HTTPException
+from math import inf
 from typing import Any
 from urllib.parse import unquote
 
@@ -28,8 +29,6 @@ _MAX_IDLE = 192
 _MAX_HEAD_BYTES = 64 << 10
 _MAX_EXTRAS = 16  # early answers, and lines in a trailer
 _READ_AHEAD = 16 << 10
-
-_decrypting = threading.Lock()
 
 
 class NoAnswer(Exception):
@@ -107,6 +106,7 @@ class Connections:
     def __init__(self, origin: str, tls: ssl.SSLContext | None, proxy: str | None) -> None:
         self._origin, self._tls = urllib3.util.parse_url(origin), tls
         self._idle: deque[tuple[float, socket.socket]] = deque()  # the longest idle first
+        self.quickest_answer = inf  # in seconds
         self._sweeping = threading.Lock()
         self._proxy = None
         self._for_proxy: dict[str, str] = {}
@@ -126,7 +126,9 @@ class Connections:
             f"{name}: {value}\r\n" for name, value in (self._headers | {**headers}).items()
         )
         request = f"GET {self._before_target}{target} HTTP/1.1\r\n{lines}\r\n".encode()
+        began = time.monotonic()
         link, answer = self._ask(request)
+        self.quickest_answer = min(self.quickest_answer, time.monotonic() - began)
         try:
             yield answer
         except OSError as error:
@@ -196,16 +198,13 @@ class Connections:
 
 
 def _decrypt_into(link: ssl.SSLSocket, buffer: memoryview) -> int:
-    """Waits for one record, and then reads all that have come, while the other threads sleep.
-
-    Each record gives up the GIL, so threads that read side by side spend their time passing it on.
-    """
+    """Waits for one record, and then reads all that have come in as tight a loop as can be."""
     read: Callable[..., Any] = link.read  # Given a buffer, it returns a count.
     filled, wanted = link.recv_into(buffer), len(buffer)
     if 0 < filled < wanted:
         link.setblocking(False)
         try:
-            with _decrypting, suppress(ssl.SSLWantReadError):
+            with suppress(ssl.SSLWantReadError):
                 while filled < wanted and (count := read(wanted - filled, buffer[filled:])):
                     filled += count
         finally:

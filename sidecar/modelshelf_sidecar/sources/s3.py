@@ -34,6 +34,10 @@ class S3Source(RemoteSource):
         return self.bucket.identity
 
     @property
+    def prefers_few_reads(self) -> bool:
+        return self.bucket.is_bound_by_decryption
+
+    @property
     def _prefix(self) -> str:
         # The slash keeps `m-large` out of `m`.
         return f"{self.path}/" if self.path else ""

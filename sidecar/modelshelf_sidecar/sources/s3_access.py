@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 CONNECTIONS = 64
 
 _PATTERN_SECONDS = 10
+_NEAR_SECONDS = 0.01
 _PARSERS = "response_parser_factory"
 _AWS_DOMAINS = (".amazonaws.com", ".amazonaws.com.cn")
 
@@ -57,6 +58,11 @@ class Access:
             if not self._connections:
                 self._connections = _connections(self._pattern.origin, _ca_bundle(self._session))
         return self._connections.get(self._pattern.target(key), headers)
+
+    @property
+    def is_near(self) -> bool:
+        """Whether the store has answered as only one in the same rack does."""
+        return bool(self._connections and self._connections.quickest_answer < _NEAR_SECONDS)
 
     def is_outdated(self) -> bool:
         return _credentials(_session()) != self.credentials

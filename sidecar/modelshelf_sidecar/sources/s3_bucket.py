@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_PIECE_BYTES = 512 << 10
+_PIECE_BYTES = 1 << 20
 _ERROR_CODE = re.compile(rb"<Code>(\w{1,64})</Code>")
 _BAD_CREDENTIALS = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired", "InvalidTokenId"}
 _NETWORK_FAULTS = (
@@ -49,10 +49,16 @@ class Bucket:
     def __init__(self, name: str, endpoint: str | None) -> None:
         self._name, self._endpoint = name, endpoint
         self.identity = str(S3Location(name, endpoint=custom_endpoint(endpoint)))
+        self._own_tls = (custom_endpoint(endpoint) or "").startswith("https:")
         self._region: str | None = None
         self._access: Access | None = None
         self._anonymous = False
         self._connecting = threading.Lock()
+
+    @property
+    def is_bound_by_decryption(self) -> bool:
+        """AWS limits each connection, and so does distance. Else the processor is the limit."""
+        return self._own_tls and bool(self._access and self._access.is_near)
 
     def address(self, key: str) -> str:
         address = str(S3Location(self._name, key, self._endpoint))
@@ -117,7 +123,7 @@ class Bucket:
             headers["If-Match"] = f'"{file.tag}"'
 
         # Many more small files are read at once, and each has a buffer.
-        piece = _PIECE_BYTES if file.size > 4 * _PIECE_BYTES else _PIECE_BYTES // 4
+        piece = _PIECE_BYTES if file.size > 2 * _PIECE_BYTES else _PIECE_BYTES // 8
 
         def ask(access: Access) -> Answer:
             stack.close()

@@ -5,13 +5,14 @@ import logging
 import re
 from codecs import BOM_UTF8
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import msgspec
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
 from ..contract.errors import BadRequest, ModelShelfError, status_of
 from ..contract.names import parse_name
@@ -23,43 +24,58 @@ from .routes import EVENTS, ROUTES, EventStream, Route, Service
 
 log = logging.getLogger(__name__)
 
+Handler = Callable[[web.BaseRequest, dict[str, Any]], Awaitable[web.StreamResponse]]
+
 _EXTRA_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
-def main_app(service: Service, guard: Guard, started: asyncio.Event) -> web.Application:
-    app = web.Application()
-    _add_routes(app, service, ROUTES, _Door(guard, started))
-    return app
+class Door(NamedTuple):
+    """What a request passes, unless it is a probe."""
 
-
-def ops_app(service: Service) -> web.Application:
-    app = web.Application()
-    _add_routes(app, service, [route for route in ROUTES if route.probe], None)
-    return app
-
-
-class _Door(NamedTuple):
     guard: Guard
     started: asyncio.Event
 
 
-def _add_routes(
-    app: web.Application, service: Service, routes: list[Route], door: _Door | None
-) -> None:
-    """Without middleware, which would cost a hit a tenth of its time."""
-    handlers: defaultdict[str, dict[str, Handler]] = defaultdict(dict)
-    for route in routes:
-        handler = _served(_handler(service, route), None if route.probe else door)
-        handlers[route.path] |= dict.fromkeys([route.method, *["HEAD"] * route.probe], handler)
+def make_server(service: Service, door: Door | None) -> web.Server:
+    """Without a door it has only the probes.
+
+    It is aiohttp's bare server, since an application's router and hooks cost a tenth of a hit.
+    """
+    paths: defaultdict[str, dict[str, tuple[Handler, Door | None]]] = defaultdict(dict)
+    for route in ROUTES:
+        if route.probe:
+            paths[route.path] = dict.fromkeys(["GET", "HEAD"], (_handler(service, route), None))
+        elif door:
+            paths[route.path][route.method] = _handler(service, route), door
     if door:
-        handlers["/openapi.json"] = dict.fromkeys(["GET", "HEAD"], _served(_openapi, door))
-    for path, by_method in handlers.items():
-        # aiohttp's own pattern for a part leaves out names with braces.
-        resource = app.router.add_resource(re.sub(r"{(\w+)}", r"{\1:[^/]+}", path))
-        for method, handler in by_method.items():
-            resource.add_route(method, handler)
-        resource.add_route("*", partial(_other_method, ",".join(sorted(by_method))))
-    app.router.add_route("*", r"/{anything:[\s\S]*}", _no_route)
+        paths["/openapi.json"] = dict.fromkeys(["GET", "HEAD"], (_openapi, door))
+    table = [
+        (re.compile(re.sub(r"\\{(\w+)\\}", r"(?P<\1>[^/]+)", re.escape(path))).fullmatch, methods)
+        for path, methods in paths.items()
+    ]
+
+    async def serve(request: web.BaseRequest) -> web.StreamResponse:
+        path = request.rel_url.raw_path
+        for matches, methods in table:  # noqa: B007 (The methods are used below.)
+            if found := matches(path):
+                break
+        else:
+            message = "there is no such route: see /openapi.json, and write a name's slash as %2F"
+            return _failure({"code": "not_found", "message": message}, 404)
+        if request.method not in methods:
+            allowed = ",".join(sorted(methods))
+            return _failure(problem(BadRequest(f"use {allowed} here")), 405, {"Allow": allowed})
+        handler, door = methods[request.method]
+        try:
+            if door:
+                door.guard.check(request)
+                if not door.started.is_set():
+                    await door.started.wait()
+            return await handler(request, found.groupdict())
+        except Exception as error:
+            return _answer_to(error, request)
+
+    return web.Server(serve, access_log=None)
 
 
 def _handler(service: Service, route: Route) -> Handler:
@@ -67,10 +83,11 @@ def _handler(service: Service, route: Route) -> Handler:
     decode = msgspec.json.Decoder(body_type).decode
     streams = route.takes("return") is EventStream
 
-    async def handle(request: web.Request) -> web.StreamResponse:
-        arguments: dict[str, Any] = {**request.match_info}
-        if "name" in arguments:
-            arguments["name"] = parse_name(arguments["name"])
+    async def handle(request: web.BaseRequest, arguments: dict[str, Any]) -> web.StreamResponse:
+        if "name" in arguments:  # Bytes that are not UTF-8 stay unprintable, and so are refused.
+            arguments["name"] = parse_name(unquote(arguments["name"], errors="surrogateescape"))
+        elif "id" in arguments:
+            arguments["id"] = unquote(arguments["id"])
         try:
             if body_type:
                 body = await _body(request, route.max_body)
@@ -90,15 +107,17 @@ def _handler(service: Service, route: Route) -> Handler:
     return handle
 
 
-async def _body(request: web.Request, limit: int) -> bytes:
+async def _body(request: web.BaseRequest, limit: int) -> bytes:
     if (content := request.content).is_eof() and content.total_bytes <= limit:
         return content.read_nowait()  # It came with the head, as a hit's does.
     if (size := request.content_length or 0) > limit:  # aiohttp would first read up to the limit.
         raise web.HTTPRequestEntityTooLarge(limit, size)
+    if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
     return await request.clone(client_max_size=limit).read()
 
 
-async def _stream(request: web.Request, events: EventStream) -> web.StreamResponse:
+async def _stream(request: web.BaseRequest, events: EventStream) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": EVENTS, "Cache-Control": "no-cache"})
     async with aclosing(events):
         with suppress(ConnectionError):
@@ -113,25 +132,11 @@ async def _stream(request: web.Request, events: EventStream) -> web.StreamRespon
 _document = cache(openapi.document)
 
 
-async def _openapi(request: web.Request) -> web.Response:
+async def _openapi(request: web.BaseRequest, arguments: dict[str, Any]) -> web.Response:
     return _json(_document())
 
 
-def _served(handler: Handler, door: _Door | None) -> Handler:
-    async def serve(request: web.Request) -> web.StreamResponse:
-        try:
-            if door:
-                door.guard.check(request)
-                if not door.started.is_set():
-                    await door.started.wait()
-            return await handler(request)
-        except Exception as error:
-            return _answer_to(error, request)
-
-    return serve
-
-
-def _answer_to(error: Exception, request: web.Request) -> web.Response:
+def _answer_to(error: Exception, request: web.BaseRequest) -> web.Response:
     if isinstance(error, ModelShelfError):
         status = status_of(error)
         return _failure(problem(error), status, _EXTRA_HEADERS.get(status))
@@ -144,15 +149,6 @@ def _answer_to(error: Exception, request: web.Request) -> web.Response:
     log.exception("failed on %s %r", request.method, request.path)
     message = f"the sidecar failed with {type(error).__name__}: please report it"
     return _failure(problem(ModelShelfError(message)), 500)
-
-
-async def _no_route(request: web.Request) -> web.Response:
-    message = "there is no such route: see /openapi.json, and write a name's slash as %2F"
-    return _failure({"code": "not_found", "message": message}, 404)
-
-
-async def _other_method(allowed: str, request: web.Request) -> web.Response:
-    return _failure(problem(BadRequest(f"use {allowed} here")), 405, {"Allow": allowed})
 
 
 def _failure(error: Problem, status: int, headers: dict[str, str] | None = None) -> web.Response:

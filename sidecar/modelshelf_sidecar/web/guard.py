@@ -14,7 +14,7 @@ class Guard:
         self._token = token and token.encode()
         self._on_tcp = on_tcp
 
-    def check(self, request: web.Request) -> None:
+    def check(self, request: web.BaseRequest) -> None:
         headers = request.headers
         host = headers.get("Host", "localhost").lower()
         origin = headers.get("Origin")
