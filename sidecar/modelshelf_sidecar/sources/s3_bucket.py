@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES = 512 << 10
 _ERROR_CODE = re.compile(rb"<Code>(\w{1,64})</Code>")
 _BAD_CREDENTIALS = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired", "InvalidTokenId"}
 _NETWORK_FAULTS = (
@@ -122,8 +122,9 @@ class Bucket:
         if file.tag and file.tag.isprintable() and not file.tag.startswith("W/"):
             headers["If-Match"] = f'"{file.tag}"'
 
-        # Many more small files are read at once, and each has a buffer.
-        piece = _PIECE_BYTES if file.size > 2 * _PIECE_BYTES else _PIECE_BYTES // 8
+        piece = _PIECE_BYTES * (2 if self.is_bound_by_decryption else 1)
+        if file.size <= 4 * _PIECE_BYTES:  # Many more of these are read at once, each in a buffer.
+            piece = _PIECE_BYTES // 4
 
         def ask(access: Access) -> Answer:
             stack.close()
