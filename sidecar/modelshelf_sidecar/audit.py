@@ -99,13 +99,13 @@ class Audit:
 
     async def _inspect(self, snapshot: Snapshot, inspector: Inspector) -> Findings:
         assert snapshot.folder
-        if not self._is_trusted(snapshot):
+        if not self._inventory.is_sound(snapshot):
             return Findings([])
         inspect = partial(inspector.inspect, snapshot.folder, self._root)
         findings = Findings([])
         with suppress(Unwanted):  # It holds nothing, so that it delays no eviction.
-            findings = await self._threads.run(inspect, partial(self._is_trusted, snapshot))
-        if not self._is_trusted(snapshot):
+            findings = await self._threads.run(inspect, partial(self._inventory.is_sound, snapshot))
+        if not self._inventory.is_sound(snapshot):
             return Findings([], findings.files)
         if findings.flaws:
             self._condemn(snapshot, findings.flaws)
@@ -146,7 +146,7 @@ class Audit:
         self._events.publish(Event("report", {}))  # Predictors learn of it from the answer.
 
     def _withdraw(self, snapshot: Snapshot, flaws: list[Flaw]) -> None:
-        if not self._is_trusted(snapshot):
+        if not self._inventory.is_sound(snapshot):
             return
         name, version = self._name(snapshot) or snapshot.source, snapshot.version
         damage: list[Damage] = [
@@ -160,9 +160,6 @@ class Audit:
     def _sharers(self, blobs: Collection[str]) -> Iterator[Snapshot]:
         owners = self._ledger.owners_of(set(blobs)) if blobs else []
         return filter(None, map(self._inventory.snapshots.get, owners))
-
-    def _is_trusted(self, snapshot: Snapshot) -> bool:
-        return self._inventory.has(snapshot) and not snapshot.damaged
 
     def _name(self, snapshot: Snapshot) -> str | None:
         return min(self._inventory.by_source[snapshot.source].names, default=None)

@@ -60,9 +60,8 @@ class Catalog:
         self.named = named
         self._host = repository.host if repository else ""
         self._repository, self._depth, self._ready_file = repository, name_depth, ready_file
-        self._rejected: Recent[str, dict[str, Failure]] = Recent(
-            _MAX_REJECTED
-        )  # by name and digest
+        # By name, and then by the revision's digest.
+        self._rejected: Recent[str, dict[str, Failure]] = Recent(_MAX_REJECTED)
         # For each host, so that a stalled one holds up no other's models.
         self._threads: defaultdict[str, Threads] = defaultdict(lambda: Threads(32, "list"))
 

@@ -73,7 +73,7 @@ class Fetcher:
     async def obtain(self, name: str, revision: Revision, replacing: Snapshot | None) -> Snapshot:
         while snapshot := self._inventory.copy_of(revision):
             await self._check_files(snapshot, revision)
-            if self._inventory.has(snapshot) and not snapshot.damaged:
+            if self._inventory.is_sound(snapshot):
                 return snapshot
         if not isinstance(revision.root, RemoteSource):
             place = digest(revision.snapshot_id, revision.local_path)

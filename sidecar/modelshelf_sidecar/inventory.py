@@ -81,6 +81,9 @@ class Inventory:
     def has(self, snapshot: Snapshot) -> bool:
         return self.snapshots.get(snapshot.id) is snapshot
 
+    def is_sound(self, snapshot: Snapshot) -> bool:
+        return self.has(snapshot) and not snapshot.damaged
+
     def copy_of(self, revision: Revision) -> Snapshot | None:
         model = self.by_source.get(revision.source.key)
         sound = (s for s in model.snapshots if not s.damaged) if model else ()

@@ -129,7 +129,7 @@ class Resolver:
         try:
             with explained_disk_errors():
                 snapshot = await self._fetcher.obtain(name, revision, replacing=old)
-                if not self._inventory.has(snapshot) or snapshot.damaged:
+                if not self._inventory.is_sound(snapshot):
                     return None
                 self._inventory.name(name, snapshot.source)
                 self._inventory.adopt(snapshot, asked_at, as_latest=version is None)
