@@ -35,3 +35,14 @@ install_program() {
     fail "$2 comes from conda-forge: install micromamba, or set $1 to that program"
   "$conda" create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "$3"
 }
+
+# install_node_program VARIABLE PROGRAM PACKAGE: the same, from npm.
+install_node_program() {
+  [ -z "${!1:-}" ] || return 0
+  if ! command -v npm >/dev/null; then
+    install_program NPM npm nodejs
+    PATH=$(dirname "$NPM"):$PATH
+  fi
+  export "$1=$PWD/.tools/$2/node_modules/.bin/$2"
+  [ -x "${!1}" ] || npm install --silent --no-audit --no-fund --prefix "$PWD/.tools/$2" "$3"
+}

@@ -1,18 +1,24 @@
+import ssl
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import trustme
 
 from modelshelf import Predictor
+from modelshelf_sidecar.sources.s3.access import custom_endpoint
+from support.clouds import Azurite, GcsEmulator, StrictGcs, connection_string
 from support.helpers import Folder, reader
 from support.relay import Relay
 from support.s3 import S3Server, isolate_environment
 from support.sidecar import OFTEN, Program, Sidecar
+from support.site import Hub, Site
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--minio", help="MinIO's program: run the S3 tests on it, and the outside ones"
     )
+    parser.addoption("--azurite", help="the program azurite-blob, for the outside tests")
     parser.addoption("--kills", type=int, default=16, help="how long the chaos test runs")
     parser.addoption("--seed", type=int, default=1, help="for the chaos test's choices")
 
@@ -26,7 +32,8 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("outside"):
             return bool(config.option.minio)
         if config.option.minio:
-            return "s3" in item.fixturenames and not item.get_closest_marker("moto_only")
+            on_s3 = "s3" in item.fixturenames or item.get_closest_marker("on_s3")
+            return on_s3 and not item.get_closest_marker("moto_only")
         return True
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
@@ -35,17 +42,69 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session")
 def s3(pytestconfig, tmp_path_factory):
-    server = S3Server(tmp_path_factory.mktemp("s3"), pytestconfig.option.minio).start()
-    yield server
-    server.stop()
+    folder = tmp_path_factory.mktemp("s3")
+    yield from _until_the_end(S3Server(folder, pytestconfig.option.minio).start())
 
 
 @pytest.fixture
 def relay(s3, monkeypatch):
     relay = Relay(s3.port)
     monkeypatch.setenv("AWS_ENDPOINT_URL", relay.url)
-    yield relay
-    relay.stop()
+    custom_endpoint.cache_clear()  # for the tests that open a source in this process
+    yield from _until_the_end(relay)
+
+
+@pytest.fixture(scope="session")
+def gcs():
+    yield from _until_the_end(GcsEmulator())
+
+
+@pytest.fixture
+def gcs_relay(gcs, monkeypatch):
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", (relay := StrictGcs(gcs)).url)
+    yield from _until_the_end(relay)
+
+
+@pytest.fixture(scope="session")
+def azurite(pytestconfig):
+    yield from _until_the_end(Azurite(pytestconfig.option.azurite))
+
+
+@pytest.fixture
+def azure_relay(azurite, monkeypatch):
+    relay = Relay(azurite.port)
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", connection_string(relay.url))
+    yield from _until_the_end(relay)
+
+
+@pytest.fixture
+def hub():
+    yield from _until_the_end(Hub())
+
+
+@pytest.fixture
+def hub_relay(hub, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", (relay := Relay(hub.server_port)).url)
+    yield from _until_the_end(relay)
+
+
+@pytest.fixture
+def site():
+    yield from _until_the_end(Site())
+
+
+@pytest.fixture
+def secure_site(monkeypatch, tmp_path):
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "ca.pem"))
+    yield from _until_the_end(Site(tls=tls))
+
+
+def _until_the_end(server):
+    yield server
+    server.stop()
 
 
 @pytest.fixture

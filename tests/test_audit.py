@@ -9,8 +9,8 @@ import pytest
 
 from modelshelf import ChecksumMismatch, UpstreamError
 from modelshelf_sidecar.hashing import Method, digests
-from modelshelf_sidecar.sources import s3_checksums
 from modelshelf_sidecar.sources.base import File
+from modelshelf_sidecar.sources.s3 import checksums as s3_checksums
 from support.helpers import MiB, allocated, content, overwrite, read, until
 from support.relay import FLIP, Answer, Edit
 from support.sidecar import run

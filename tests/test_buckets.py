@@ -81,7 +81,6 @@ def test_files_beside_the_versions_come_along_and_folders_do_not(sidecar, bucket
     [
         (["1/w", "01/w"], "are each version 1"),
         (["1.0/w", "1.1/w", "README.md"], "folders like '1.0'"),
-        (["1/model.tar.gz"], "is an archive"),
         (["config.pbtxt"], "but no version"),
         (["1/w", "2/w", "LATEST/w"], "make it a text file"),
     ],

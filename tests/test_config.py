@@ -5,7 +5,7 @@ import pytest
 
 from modelshelf import BadRequest
 from modelshelf_sidecar.config import load_settings
-from modelshelf_sidecar.contract.locations import LocalLocation, S3Location
+from modelshelf_sidecar.contract.locations import BucketLocation, LocalLocation
 from support.helpers import write
 from support.sidecar import run
 
@@ -31,10 +31,10 @@ def from_file(tmp_path):
 def test_a_file(from_file, tmp_path):
     settings = from_file(CLEAN)
 
-    assert settings.models == S3Location("bucket", "models")
-    assert settings.model == {
+    assert settings.models == BucketLocation("s3", "bucket", "models")
+    assert {name: model.location for name, model in settings.model.items()} == {
         "007": LocalLocation(tmp_path / "local/bond"),
-        "no": S3Location("bucket", "norway"),
+        "no": BucketLocation("s3", "bucket", "norway"),
     }
     assert settings.disk_budget.bytes_of(0) == 20 << 30
     assert (settings.name_depth, settings.preload) == (2, ("007", "no"))
@@ -122,7 +122,10 @@ def test_a_flag_beats_a_variable_and_that_beats_the_file(tmp_path):
 
     assert (settings.models.path, settings.cache_dir) == (Path("/flag"), Path("/cache/variable"))
     assert settings.ready_file == "file"
-    assert settings.model == {"a": LocalLocation(Path("/a")), "b": S3Location("b", "day=1")}
+    assert {name: model.location for name, model in settings.model.items()} == {
+        "a": LocalLocation(Path("/a")),
+        "b": BucketLocation("s3", "b", "day=1"),
+    }
 
 
 def test_settings_that_would_be_lost_in_silence(from_file, caplog):

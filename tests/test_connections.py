@@ -1,6 +1,7 @@
 """The reader of HTTP answers and the signer, which replace library code on the path of a fetch."""
 
 import socket
+import sys
 import threading
 from contextlib import suppress
 from datetime import datetime
@@ -14,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from modelshelf_sidecar.sources.connections import Answer, Connections, NoAnswer
-from modelshelf_sidecar.sources.s3_signing import Pattern
+from modelshelf_sidecar.sources.s3.signing import Pattern
 
 seeded = settings(max_examples=200, derandomize=True, database=None, deadline=None)
 OK = b"HTTP/1.1 206 Partial Content\r\nETag:  x \r\n"
@@ -126,7 +127,8 @@ def presign(request):
     keys = {"aws_access_key_id": "key", "aws_secret_access_key": "secret"}
     client = boto3.client("s3", "eu-north-1", config=config, **keys, **options)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("botocore.auth.get_current_datetime", lambda: datetime(2025, 6, 1))
+        for signer in {"botocore.auth", "botocore.crt.auth"} & sys.modules.keys():
+            patch.setattr(f"{signer}.get_current_datetime", lambda: datetime(2025, 6, 1))
         yield lambda key: client.generate_presigned_url("get_object", {"Bucket": "b-1", "Key": key})
 
 

@@ -18,8 +18,8 @@ from modelshelf_sidecar.contract.addresses import parse_token
 from modelshelf_sidecar.contract.names import parse_name, parse_version
 from modelshelf_sidecar.sizing.replay import budgets_for_curve, replay
 from modelshelf_sidecar.sizing.trace import read_trace
-from modelshelf_sidecar.sources import s3_checksums
 from modelshelf_sidecar.sources.base import File
+from modelshelf_sidecar.sources.s3 import checksums as s3_checksums
 from support.helpers import write
 
 seeded = settings(

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from modelshelf import BadRequest, Predictor
 from modelshelf_sidecar.contract.addresses import parse_address
-from modelshelf_sidecar.contract.locations import LocalLocation, S3Location, parse_location
+from modelshelf_sidecar.contract.locations import BucketLocation, LocalLocation, parse_location
 from modelshelf_sidecar.contract.names import parse_name, parse_version, version_number
 from modelshelf_sidecar.contract.sizes import format_size, parse_size
 from support.sidecar import run
@@ -17,13 +17,16 @@ from support.sidecar import run
 @pytest.mark.parametrize(
     ("address", "location"),
     [
-        ("s3://b", S3Location("b")),
-        (" S3://b//p/q/\r\n", S3Location("b", "p/q")),
-        ("s3://my.bucket/a b/c:d", S3Location("my.bucket", "a b/c:d")),
-        ("s3://host:9000/bucket/prefix", S3Location("bucket", "prefix", "http://host:9000")),
-        ("s3://https://host:9000/bucket", S3Location("bucket", "", "https://host:9000")),
-        ("s3://https://host/bucket/p", S3Location("bucket", "p", "https://host")),
-        ("s3://[::1]:9000/bucket", S3Location("bucket", "", "http://[::1]:9000")),
+        ("s3://b", BucketLocation("s3", "b")),
+        (" S3://b//p/q/\r\n", BucketLocation("s3", "b", "p/q")),
+        ("s3://my.bucket/a b/c:d", BucketLocation("s3", "my.bucket", "a b/c:d")),
+        (
+            "s3://host:9000/bucket/prefix",
+            BucketLocation("s3", "bucket", "prefix", "http://host:9000"),
+        ),
+        ("s3://https://host:9000/bucket", BucketLocation("s3", "bucket", "", "https://host:9000")),
+        ("s3://https://host/bucket/p", BucketLocation("s3", "bucket", "p", "https://host")),
+        ("s3://[::1]:9000/bucket", BucketLocation("s3", "bucket", "", "http://[::1]:9000")),
         ("file:///a%20b/", LocalLocation(Path("/a b"))),
         ("FILE://localhost/a", LocalLocation(Path("/a"))),
         ("file:/a", LocalLocation(Path("/a"))),
@@ -42,7 +45,15 @@ def test_locations(address, location):
     "address",
     [
         *("s3:/b", "s4://b", "s3:b", "s3//b", "s3;//b", "s3:\\\\b", "s3://", "s3:///b", "://b", ""),
-        *("s3://host:9000", "gs://b", "https://b/m", "file://relative/m", Path("s3://b/models")),
+        *(
+            "s3://host:9000",
+            "gs:/b",
+            "https:/b/m",
+            "hf://m",
+            "az://",
+            "file://relative/m",
+            Path("s3://b/models"),
+        ),
         *("s3://key:secret@b/m", "s3://b/m?X-Amz-Signature=secret"),
     ],
 )

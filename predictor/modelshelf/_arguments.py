@@ -10,7 +10,7 @@ from ._batching import Batcher
 from ._transport import Transport
 from .runtimes._base import run_batch
 
-Models = str | os.PathLike[str] | Mapping[str, str | os.PathLike[str]]
+Models = str | os.PathLike[str] | Mapping[str, str | os.PathLike[str] | Mapping[str, object]]
 
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_BATCH_DELAY = 0.005

@@ -14,7 +14,6 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,13 +26,9 @@ from modelshelf_sidecar.contract.errors import (
     error_for,
 )
 from modelshelf_sidecar.contract.locations import (
-    Location,
-    S3Location,
     check_apart,
-    parse_location,
     parse_path,
 )
-from modelshelf_sidecar.contract.names import parse_name
 from modelshelf_sidecar.contract.owner import (
     SOCKET_FILE,
     STARTED,
@@ -46,6 +41,7 @@ from modelshelf_sidecar.contract.sizes import format_size, parse_size
 
 from ._arguments import Models
 from ._calls import Request, Response
+from ._sources import source_flags
 from ._transport import Transport
 
 Address = str | os.PathLike[str]
@@ -53,17 +49,13 @@ Address = str | os.PathLike[str]
 _START_SECONDS = 120
 _STOP_SECONDS = 10
 _MAX_SOCKET_PATH = 100  # Linux allows 107 bytes, and macOS 103.
-# With other values of these, the same `models` are other models.
-_NAMING_VARIABLES = ("MODELSHELF_NAME_DEPTH", "MODELSHELF_READY_FILE")
-_S3_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE")
 
 
 class EmbeddedTransport(Transport):
     """Reaches the folder's sidecar, and starts it whenever it is not there."""
 
     def __init__(self, models: Models, cache_dir: Address | None, budget: str | int | None) -> None:
-        self._flags, locations = _source_flags(models)
-        self._identity = _identity(self._flags, locations)
+        self._flags, self._identity, locations = source_flags(models)
         self._budget = None if budget is None else parse_size(budget)
         named = cache_dir or os.environ.get("MODELSHELF_CACHE_DIR", "").strip()
         folder = parse_path(named) if named else default_cache_dir(f"embedded-{self._identity}")
@@ -180,7 +172,7 @@ class EmbeddedTransport(Transport):
         if owner["embedded"] != self._identity:
             raise BadRequest(
                 f"the sidecar in {self._folder} serves other sources: give the same models and "
-                "AWS endpoint as the predictors that use it, or choose another cache_dir"
+                "endpoints as the predictors that use it, or choose another cache_dir"
             )
         volume = shutil.disk_usage(self._folder).total
         if self._budget and self._budget.bytes_of(volume) != owner["budget"]:
@@ -188,24 +180,6 @@ class EmbeddedTransport(Transport):
                 f"the sidecar in {self._folder} has a disk budget of {format_size(owner['budget'])}"
                 f" ({owner['budget']} bytes): give that or none, or choose another cache_dir"
             )
-
-
-def _source_flags(models: Models) -> tuple[dict[str, object], list[Location]]:
-    if isinstance(models, str | os.PathLike):
-        location = parse_location(models)
-        return {"models": str(location)}, [location]
-    if not isinstance(models, Mapping) or not models:
-        raise BadRequest("models= takes a repository's address, or a mapping of names to addresses")
-    named = {parse_name(name): parse_location(address) for name, address in models.items()}
-    if any("=" in name for name in named):
-        raise BadRequest("a name in models= cannot have '=' in it: choose another")
-    return {"model": [f"{name}={named[name]}" for name in sorted(named)]}, list(named.values())
-
-
-def _identity(flags: Mapping[str, object], locations: list[Location]) -> str:
-    on_s3 = any(isinstance(location, S3Location) for location in locations)
-    variables = (*_NAMING_VARIABLES, *(_S3_VARIABLES if on_s3 else ()))
-    return digest(flags, [os.environ.get(name, "") for name in variables])
 
 
 def _socket_path(folder: Path) -> Path:

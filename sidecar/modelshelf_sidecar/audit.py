@@ -165,10 +165,9 @@ class Audit:
         return min(self._inventory.by_source[snapshot.source].names, default=None)
 
     def _root(self, record: Record) -> RemoteSource | None:
-        """What the record's paths are relative to, if today's settings lead there."""
+        """What the record's paths are relative to, if they are at today's source."""
         source = self._catalog.source_of(record.name)
-        if not isinstance(source, RemoteSource) or not self._catalog.leads_to(
-            record.name, record.source
-        ):
+        leads_there = self._catalog.leads_to(record.name, record.source)
+        if record.unpacked or not leads_there or not isinstance(source, RemoteSource):
             return None
         return source.parent() if record.is_one_file else source

@@ -47,6 +47,12 @@ class Blobs:
     def __contains__(self, key: str) -> bool:
         return key in self._whole
 
+    def path(self, key: str) -> str:
+        return f"{self._folder}/{key}"
+
+    def note_whole(self, key: str, written_ns: int) -> None:
+        self._whole[key] = written_ns
+
     def key_for(self, content_key: str) -> str:
         """A spoiled blob's content goes under another key, and is found there afterwards."""
         key = content_key
@@ -85,7 +91,7 @@ class Blobs:
 
         async def download(key: str, lane: Lane) -> None:
             own.add(key)
-            file, target, done = files[key], f"{self._folder}/{key}", {}
+            file, target, done = files[key], self.path(key), {}
             if key in self._begun:
                 self._begun.remove(key)
                 done = await asyncio.to_thread(progress, target, file.size)

@@ -13,7 +13,7 @@ from .blobs import Blobs
 from .contract.errors import BadRequest, ModelInUse
 from .contract.sizes import Size, format_size
 from .inventory import Inventory
-from .ledger import Ledger
+from .ledger import Costs, Ledger
 from .policy import LeastRecentlyUsed
 from .snapshot import Snapshot
 from .store import snapshots as disk
@@ -119,6 +119,13 @@ class Cache:
         """Deletes what a failed write left, and gives back its space."""
         async with self.deleting:
             await self._delete([owner])
+
+    async def settle(self, owner: str, costs: Costs) -> None:
+        """Leaves the owner with just these, and deletes the blobs that only it had besides."""
+        async with self.deleting:
+            await self._blobs.delete(set(self.ledger.freed_by([owner])).difference(costs))
+            self.ledger.release(owner)
+            self.ledger.claim(owner, costs)
 
     def release(self, owner: str) -> None:
         """Gives back the space of something that has been deleted."""

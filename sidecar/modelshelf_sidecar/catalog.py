@@ -11,14 +11,16 @@ from pathlib import Path
 from typing import TypeVar
 
 from . import formats
+from .choice import admitted, check_complete, check_servable
 from .contract.backoff import Failure
 from .contract.errors import BadRequest, InvalidModel, ModelNotFound, ModelShelfError
 from .contract.recent import Recent
 from .layout import Layout
 from .repository import RootMissing, find_at, find_in_repository, list_names
 from .revision import Revision
-from .sources.base import Changed, RemoteSource, Source
-from .sources.local import LocalSource, reading
+from .selection import Selection
+from .sources.base import Changed, Source
+from .sources.local import LocalSource
 from .sources.retry import retrying
 from .tasks import Threads
 
@@ -29,7 +31,7 @@ _MAX_REJECTED = 10_000
 _RETRY_GROWTH, _LONGEST_REJECTION = 5, 24 * 3600
 # A flaw that is in this many versions in a row is in all of them, and each costs a download.
 _MAX_FETCHED_IN_VAIN = 3
-_SETTINGS_FILES = {"latest", "config.pbtxt"}
+_ALL_FILES = Selection()
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,9 @@ class Catalog:
         named: Mapping[str, Source],
         name_depth: int = 1,
         ready_file: str | None = None,
+        selections: Mapping[str, Selection] | None = None,
     ) -> None:
-        self.named = named
+        self.named, self._selections = named, selections or {}
         self._host = repository.host if repository else ""
         self._repository, self._depth, self._ready_file = repository, name_depth, ready_file
         # By name, and then by the revision's digest.
@@ -73,16 +76,18 @@ class Catalog:
             return self._repository.child(name)
         return None
 
+    def key_of(self, name: str) -> str | None:
+        source = self.source_of(name)
+        return self._selection(name).key(source.key) if source else None
+
     def host_of(self, name: str) -> str:
         return self.named[name].host if name in self.named else self._host
 
     def leads_to(self, name: str, key: str) -> bool:
         """Whether the name can stand for the source with this key, under today's settings."""
-        if (source := self.source_of(name)) is None:
+        if (own := self.key_of(name)) is None:
             return False
-        return key == source.key or (
-            name not in self.named and formats.model_stem(key) == source.key
-        )
+        return key == own or (name not in self.named and formats.model_stem(key) == own)
 
     async def resolve(
         self, name: str, version: int | None, cached: int | None = None, since: float | None = None
@@ -113,7 +118,7 @@ class Catalog:
             layout = _outcome(lambda: self._find(name, source))
             if not isinstance(layout, Layout):
                 return dict.fromkeys(versions, layout)
-            choose = partial(self._choose, layout, rejected, cached)
+            choose = partial(self._choose, layout, self._selection(name), rejected, cached)
             return {version: _outcome(partial(choose, version)) for version in versions}
 
         # A release may well overwrite LATEST between our listing and our read of it.
@@ -173,21 +178,23 @@ class Catalog:
     def _choose(
         self,
         layout: Layout,
+        selection: Selection,
         rejected: Mapping[str, Failure],
         cached: int | None,
         version: int | None,
     ) -> Outcome:
         flaws: list[Refusal] = []
         in_vain = 0
-        for revision in layout.candidates(version):
-            _check_servable(revision)
-            if not self._is_ready(revision):
-                flaws.append(
-                    _flawed(revision, revision.incomplete(f"{self._ready_file!r} is missing"))
-                )
+        for listed in layout.candidates(version):
+            revision = _outcome(partial(admitted, listed, selection, self._ready_file))
+            if isinstance(revision, Refusal):
+                flaws.append(_flawed(listed, revision.error))
                 continue
+            check_servable(revision)
             failure = rejected.get(revision.digest)
-            flaw = Refusal(failure.error()) if failure else _outcome(partial(_check, revision))
+            flaw = (
+                Refusal(failure.error()) if failure else _outcome(partial(check_complete, revision))
+            )
             if not flaw:
                 held_below = layout.held_below if version is None else None
                 passed_over = flaws[0].error if flaws else None
@@ -199,9 +206,8 @@ class Catalog:
         empty = ModelNotFound(f"the version folders of {layout.source} are empty: fill one")
         return flaws[0] if flaws else Refusal(empty)
 
-    def _is_ready(self, revision: Revision) -> bool:
-        marker = self._ready_file
-        return not marker or revision.is_one_file or marker in revision.own_paths
+    def _selection(self, name: str) -> Selection:
+        return self._selections.get(name, _ALL_FILES)
 
 
 def _outcome(question: Callable[[], T]) -> T | Refusal:
@@ -215,28 +221,4 @@ def _outcome(question: Callable[[], T]) -> T | Refusal:
 
 
 def _flawed(revision: Revision, error: ModelShelfError) -> Refusal:
-    return Refusal(error, revision.local_path if isinstance(revision.root, LocalSource) else None)
-
-
-def _check(revision: Revision) -> None:
-    if missing := formats.missing_file(revision.own_paths):
-        raise revision.incomplete(f"{missing!r} is missing")
-    if isinstance(revision.root, LocalSource):  # A remote one is checked once it is here.
-        with reading(revision.root.path):
-            revision.check_contents(revision.root.path)
-        _ = revision.local_path  # Worked out here, and not on the event loop.
-
-
-def _check_servable(revision: Revision) -> None:
-    """Flaws that no further upload mends, so no lower version is served in their place."""
-    if isinstance(revision.source, RemoteSource):
-        revision.check_paths()
-    if revision.is_one_file and not revision.size:
-        raise InvalidModel(f"{revision} is an empty file: upload the model, or check the address")
-    if not revision.entry and {path.lower() for path in revision.paths} <= _SETTINGS_FILES:
-        raise InvalidModel(f"{revision} has settings for its versions, but no version: upload one")
-    if revision.format == "archive":
-        raise InvalidModel(
-            f"{revision} is an archive, and modelshelf does not unpack those: "
-            "store the unpacked files instead"
-        )
+    return Refusal(error, revision.local_path if revision.is_in_place else None)

@@ -18,7 +18,7 @@ def checked(snapshot: Snapshot) -> list[Checked]:
         return []
     groups: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     try:
-        for against, algorithm, path in _checks(snapshot):
+        for against, algorithm, path in dict.fromkeys(_checks(snapshot)):
             groups[against, algorithm].append(path)
     except (OSError, msgspec.DecodeError):  # It has just been evicted.
         return []
@@ -34,6 +34,8 @@ def _checks(snapshot: Snapshot) -> Iterator[tuple[str, str, str]]:
     if folder and record and record.has_digests:  # It would not be here had one of them failed.
         claims = declared.claims_at_hand(contents_of(folder, record))
     yield from ((claim.origin, claim.method.algorithm, claim.path) for claim in claims)
+    if record and record.unpacked:
+        yield from ((c.against, c.algorithm, c.path) for c in record.unpacked.checks)
     if folder and record and (digests := read_digests(folder, len(record.files))):
         for file, digest in zip(record.files, digests, strict=True):
             if digest.against and digest.algorithm:

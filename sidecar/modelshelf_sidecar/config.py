@@ -20,10 +20,11 @@ from .contract.addresses import (
 )
 from .contract.durations import parse_duration
 from .contract.errors import BadRequest
-from .contract.locations import Location, check_apart, parse_location, parse_path
+from .contract.locations import Location, check_apart, parse_location, parse_path, parse_repository
 from .contract.names import parse_name
 from .contract.owner import default_cache_dir
 from .contract.sizes import Size, parse_size
+from .selection import Selection, parse_patterns
 
 log = logging.getLogger(__name__)
 
@@ -31,13 +32,23 @@ MAX_CONFIG_BYTES = 16 << 20
 MAX_NAME_DEPTH = 8
 MIN_INTERVAL = 0.01
 
-Text = str | list[str]
+_ENTRY_KEYS = ("uri", "include", "exclude")
+_ENTRY_ADVICE = "a model takes the keys uri, include and exclude"
+
+Entry = dict[str, Any]  # a named model in its long form: name, uri, include and exclude
+Text = str | list[str] | list[str | Entry]
+
+
+@dataclass(frozen=True)
+class NamedModel:
+    location: Location
+    selection: Selection = field(default_factory=Selection)
 
 
 @dataclass(frozen=True)
 class Settings:
     models: Location | None = None
-    model: Mapping[str, Location] = field(default_factory=dict)
+    model: Mapping[str, NamedModel] = field(default_factory=dict)
     name_depth: int = 1
     cache_dir: Path = field(default_factory=lambda: default_cache_dir("sidecar"))
     disk_budget: Size | None = None
@@ -73,14 +84,22 @@ class Option:
         return f"MODELSHELF_{self.key.upper()}"
 
 
-def _named_models(pairs: list[str], base: Path) -> dict[str, Location]:
-    models: dict[str, Location] = {}
-    for pair in pairs:
-        name, equals, address = pair.partition("=")
-        if not equals or "://" in name:
-            raise BadRequest("each model needs a name: write NAME=URI, such as churn=s3://b/churn")
-        name, location = parse_name(name.strip()), parse_location(address, base)
-        if models.setdefault(name, location) != location:
+def _named_models(entries: list[str | Entry], base: Path) -> dict[str, NamedModel]:
+    models: dict[str, NamedModel] = {}
+    for entry in entries:
+        if isinstance(entry, str):
+            name, equals, address = entry.partition("=")
+            if not equals or "://" in name:
+                raise BadRequest(
+                    "each model needs a name: write NAME=URI, such as churn=s3://b/churn"
+                )
+            entry = {"name": name, "uri": address}
+        name = parse_name(entry["name"].strip())
+        if not entry["uri"].strip():
+            raise BadRequest(f"{name!r} has no address: give it a uri")
+        patterns = (parse_patterns(entry.get(key, ())) for key in ("include", "exclude"))
+        model = NamedModel(parse_location(entry["uri"], base), Selection(*patterns))
+        if models.setdefault(name, model) != model:
             raise BadRequest(f"{name!r} is given twice, with different addresses: keep one")
     return models
 
@@ -115,7 +134,7 @@ def _file_name(text: str, _: Path) -> str:
 
 
 OPTIONS = (
-    Option("models", "URI", "a repository: a folder or S3 prefix of models", parse_location),
+    Option("models", "URI", "a repository: a folder or bucket prefix of models", parse_repository),
     Option("model", "NAME=URI", "one model by name; beats --models", _named_models, repeated=True),
     Option("name_depth", "N", "how many folders a name spans (default: 1)", _name_depth),
     Option("cache_dir", "DIR", "the cache folder (default: in the user's)", parse_path),
@@ -156,24 +175,34 @@ def load_settings(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Setti
     path = parse_path(config) if config else Path()
     in_file = _read_file(path) if config else {}
     _warn_of_typos(environ)
-    values: dict[str, Any] = {}
-    for option in OPTIONS:
-        text: Text
-        if flags.get(option.key) is not None:
-            origin, text, base = option.flag, flags[option.key], Path()
-        elif environ.get(option.variable, "").strip():
-            origin, text, base = option.variable, environ[option.variable], Path()
-        elif option.key in in_file:
-            origin, text, base = f"{path}: {option.key}", in_file[option.key], path.parent
-        else:
-            continue
-        if option.repeated and isinstance(text, str):
-            text = [item for item in re.split(r"[,\r\n]", text) if item.strip()]
-        try:
-            values[option.key] = option.parse(text, base)
-        except BadRequest as error:
-            raise BadRequest(f"{origin}: {error}") from None
-    return _checked(Settings(**values))
+    given = {key: (f"{path}: {key}", text, path.parent) for key, text in in_file.items()}
+    values = {option.key: one_setting(option.key, flags, environ, given) for option in OPTIONS}
+    return _checked(Settings(**{key: value for key, value in values.items() if value is not None}))
+
+
+def one_setting(
+    key: str,
+    flags: Mapping[str, Any],
+    environ: Mapping[str, str],
+    in_file: Mapping[str, tuple[str, Text, Path]] | None = None,
+) -> Any:
+    """None if it is not set. `in_file` has each key's place, its text, and where paths start."""
+    option = _BY_KEY[key]
+    text: Text
+    if flags.get(key) is not None:
+        origin, text, base = option.flag, flags[key], Path()
+    elif environ.get(option.variable, "").strip():
+        origin, text, base = option.variable, environ[option.variable], Path()
+    elif in_file and key in in_file:
+        origin, text, base = in_file[key]
+    else:
+        return None
+    if option.repeated and isinstance(text, str):
+        text = [item for item in re.split(r"[,\r\n]", text) if item.strip()]
+    try:
+        return option.parse(text, base)
+    except BadRequest as error:
+        raise BadRequest(f"{origin}: {error}") from None
 
 
 def _warn_of_typos(environ: Mapping[str, str]) -> None:
@@ -199,7 +228,8 @@ def _checked(settings: Settings) -> Settings:
         )
     if settings.trace and settings.trace.resolve().is_relative_to(settings.cache_dir.resolve()):
         raise BadRequest("the cache folder takes no other files: put the trace outside it")
-    check_apart(settings.cache_dir, filter(None, (settings.models, *settings.model.values())))
+    named = (model.location for model in settings.model.values())
+    check_apart(settings.cache_dir, filter(None, (settings.models, *named)))
     return settings
 
 
@@ -215,7 +245,12 @@ def _read_file(path: Path) -> dict[str, Text]:
         raise BadRequest(f"cannot read the config file {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise BadRequest(f"{path}: line {line} is not valid YAML: {error.problem}") from None
+        advice = "; put a pattern that starts with * in quotes" * (
+            "alias" in str(error.context or error.problem)
+        )
+        raise BadRequest(
+            f"{path}: line {line} is not valid YAML: {error.problem}{advice}"
+        ) from None
     except (yaml.YAMLError, RecursionError):
         raise BadRequest(f"{path} is not YAML text of plain settings: save it as UTF-8") from None
     except BadRequest as error:
@@ -233,6 +268,8 @@ def _settings_in(document: yaml.Node | None) -> dict[str, Text]:
         if key not in _BY_KEY:
             close = difflib.get_close_matches(key, _BY_KEY, n=1)
             advice = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(_BY_KEY)}"
+            if key in _ENTRY_KEYS:
+                advice = "it belongs under one model's name in `model`"
             raise BadRequest(f"{_line(key_node)}: there is no setting {key!r:.40}; {advice}")
         if key in settings:
             raise BadRequest(f"{_line(key_node)}: {key} is set twice: keep one")
@@ -245,12 +282,26 @@ def _settings_in(document: yaml.Node | None) -> dict[str, Text]:
 
 def _text(key: str, node: yaml.Node) -> Text:
     if key == "model" and isinstance(node, yaml.MappingNode):
-        return [f"{_scalar(name)}={_scalar(address)}" for name, address in node.value]
+        return [_entry(name, value) for name, value in node.value]
     if _BY_KEY[key].repeated and isinstance(node, yaml.SequenceNode):
         return [_scalar(item) for item in node.value if not _is_null(item)]
     if key == "models" and not isinstance(node, yaml.ScalarNode):
         raise BadRequest(f"{_line(node)}: models is one address; put named models under `model`")
     return _scalar(node)
+
+
+def _entry(name: yaml.Node, node: yaml.Node) -> str | Entry:
+    if not isinstance(node, yaml.MappingNode):
+        return f"{_scalar(name)}={_scalar(node)}"
+    entry: Entry = {"name": _scalar(name)}
+    for key_node, value in node.value:
+        if (key := _scalar(key_node).strip().lower()) in entry.keys() - {"name"}:
+            raise BadRequest(f"{_line(key_node)}: {key} is set twice: keep one")
+        if key not in _ENTRY_KEYS:
+            raise BadRequest(f"{_line(key_node)}: {_ENTRY_ADVICE}, not {key!r:.40}")
+        is_list = key != "uri" and isinstance(value, yaml.SequenceNode)
+        entry[key] = [_scalar(i) for i in (value.value if is_list else [value]) if not _is_null(i)]
+    return entry | {"uri": "".join(entry.get("uri", ()))}
 
 
 def _scalar(node: yaml.Node) -> str:

@@ -8,7 +8,7 @@ from contextlib import closing
 from functools import partial
 
 from .lane import RANGES_AT_ONCE, Lane
-from .sources.base import File, Interrupted, Source
+from .sources.base import Access, File, Interrupted, Source
 from .sources.retry import retrying
 from .store import partial as blob
 from .tasks import Unwanted, for_each
@@ -29,6 +29,9 @@ class Download:
         self._source, self._file, self._target, self._count = source, file, target, count
         self._progress = progress
         self._step = min(max(-(-file.size // (RANGES_AT_ONCE << 20)) << 20, MIN_RANGE), MAX_RANGE)
+        self._in_ranges = file.access is Access.RANGES
+        if not self._in_ranges:
+            self._step = file.size
         self._lock = threading.Lock()
         # The kernel lets one thread write to a file at a time, and has the others spin meanwhile.
         self._writing = threading.Lock()
@@ -62,8 +65,7 @@ class Download:
             with self._lock:
                 self._missing -= end - start
                 if not self._missing:
-                    blob.finish(descriptor, self._file.size, self._first_bytes)
-                    self._written_ns = os.fstat(descriptor).st_mtime_ns
+                    self._written_ns = blob.finish(descriptor, self._file.size, self._first_bytes)
         finally:
             os.close(descriptor)
 
@@ -87,7 +89,7 @@ class Download:
             if at < end:
                 raise Interrupted(f"{self._source} ends its answers early: try again later")
         except Interrupted:
-            if at == reached:
+            if at == reached or not self._in_ranges:
                 raise
         return at
 

@@ -2,13 +2,11 @@
 
 import asyncio
 import logging
-import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from .audit import Audit
 from .blobs import Blobs, Meter
@@ -16,18 +14,18 @@ from .cache import Cache
 from .checksums.declared import Claim
 from .contract.backoff import Failure
 from .contract.digest import digest
-from .contract.errors import UpstreamError
+from .contract.errors import ModelTooLarge, UpstreamError
 from .contract.recent import Recent
 from .contract.sizes import format_size
+from .intake import Intake
 from .inventory import Inventory
 from .revision import Revision
-from .room import Newcomer, Room
+from .room import Crowded, Newcomer, Room
 from .snapshot import Snapshot
-from .sources.base import Changed, RemoteSource
+from .sources.base import Changed
 from .sources.local import reading
 from .store.folder import CacheFolder
 from .store.partial import RESUMABLE_BYTES
-from .store.record import Record, StoredFile, this_boot
 from .store.snapshots import lacks_files, publish
 from .store.unfinished import note_fetch
 from .tasks import Flights
@@ -75,7 +73,7 @@ class Fetcher:
             await self._check_files(snapshot, revision)
             if self._inventory.is_sound(snapshot):
                 return snapshot
-        if not isinstance(revision.root, RemoteSource):
+        if revision.is_in_place:
             place = digest(revision.snapshot_id, revision.local_path)
             return await self._flights.join(place, lambda: self._take_in_place(place, revision))
         if (failure := self._failures.get(name, {}).get(revision.digest)) and failure.is_fresh:
@@ -102,10 +100,12 @@ class Fetcher:
     ) -> Snapshot:
         earlier = self._failures.get(name, {}).pop(revision.digest, None)
         try:
-            return await self._fetch(name, revision, replacing)
+            while True:
+                with suppress(Crowded):  # It queues again, now for all that it needs.
+                    return await self._fetch(name, revision, replacing)
         except FileNotFoundError:
             raise Changed("someone keeps deleting files in the cache folder: stop that") from None
-        except UpstreamError as error:
+        except (UpstreamError, ModelTooLarge) as error:
             if not isinstance(error, Changed):  # Each try may evict others, and all for nothing.
                 known = self._failures.setdefault(name, Recent(100))
                 known[revision.digest] = Failure.of(error, earlier)
@@ -116,44 +116,51 @@ class Fetcher:
         while snapshot_id in self._inventory.snapshots:
             snapshot_id = digest(snapshot_id)  # A damaged copy's holders keep that folder.
         began, what = time.monotonic(), f"{name!r} version {revision.version}"
-        record, touched = await asyncio.to_thread(_record, name, revision, self._blobs)
-        self._audit.doubt(touched)
-        costs = await asyncio.to_thread(record.costs, snapshot_id, self._cache.blocks)
-        files = {s.blob: f for s, f in zip(record.files, revision.files, strict=True) if s.blob}
-        to_fetch = sum(file.size for key, file in files.items() if key not in self._blobs)
-        newcomer = Newcomer(what, snapshot_id, costs, replacing, to_fetch >= RESUMABLE_BYTES)
+        intake = await asyncio.to_thread(
+            Intake, name, revision, snapshot_id, self._blobs, self._cache.blocks
+        )
+        self._audit.doubt(intake.touched)
+        to_fetch = sum(file.size for key, file in intake.to_copy.items() if key not in self._blobs)
+        newcomer = Newcomer(
+            f"{what}{', packed and unpacked,' if revision.archive else ''}",
+            snapshot_id,
+            intake.costs,
+            replacing,
+            resumable=intake.can_resume and to_fetch >= RESUMABLE_BYTES,
+        )
+        if intake.may_grow:
+            self._room.allow_for_growth(newcomer)
         self._room.check_fits(newcomer)
-        slots = self._small_slots if to_fetch <= SMALL_MODEL_BYTES else self._large_slots
+        work = revision.size if revision.archive else to_fetch
+        slots = self._small_slots if work <= SMALL_MODEL_BYTES else self._large_slots
 
         with self._shown(name, revision, already_here=revision.size - to_fetch) as meter:
-            async with slots, self._room.reservation(newcomer):
+            async with slots, self._room.reservation(newcomer) as space:
                 if newcomer.resumable:
-                    note_fetch(self._folder, snapshot_id, record)
-                await self._blobs.fetch(revision.root, files, meter)
-                await self._check(revision, record, replacing)
+                    note_fetch(self._folder, snapshot_id, intake.record)
+                await intake.run(space, self._audit.gate, meter, self._is_wary(revision, replacing))
                 folder = await asyncio.to_thread(
-                    publish, self._folder, snapshot_id, record, revision.check_contents
+                    publish,
+                    self._folder,
+                    snapshot_id,
+                    intake.record,
+                    intake.contents.check_contents,
                 )
+        snapshot = self._admit(intake.record.snapshot(folder))
         self.completed += 1
-        self.bytes_saved += max(revision.size - meter.bytes, 0)
+        self.bytes_saved += max(revision.size - meter.bytes, 0) if revision.is_remote else 0
         log.info(
-            "fetched %s: %s in %.2f s", what, format_size(revision.size), time.monotonic() - began
+            "fetched %s: %s in %.2f s", what, format_size(snapshot.size), time.monotonic() - began
         )
-        snapshot = self._admit(record.snapshot(folder))
-        if any(map(self._blobs.is_spoiled, files)):  # as was found while this counted on it
-            self._inventory.condemn(snapshot)
+        if any(map(self._blobs.is_spoiled, self._cache.ledger.costs_of(snapshot_id))):
+            self._inventory.condemn(snapshot)  # as was found while this counted on them
         self._audit.add(snapshot)
         return snapshot
 
-    async def _check(self, revision: Revision, record: Record, replacing: Snapshot | None) -> None:
-        assert isinstance(revision.root, RemoteSource)
-        blobs = {
-            file.path: f"{self._folder.blobs}/{file.blob}" for file in record.files if file.blob
-        }
-        await self._audit.gate.check_declared(revision, lambda p: Path(blobs.get(p, os.devnull)))
-        model = self._inventory.by_source.get(record.source)
-        if replacing or (model and model.awaits_healing(record.version)):
-            await self._audit.gate.check_against_store(revision.root, record)
+    def _is_wary(self, revision: Revision, replacing: Snapshot | None) -> bool:
+        """For a fetch that no caller waits for, or that has come out wrong before."""
+        model = self._inventory.by_source.get(revision.key)
+        return bool(replacing or (model and model.awaits_healing(revision.version)))
 
     async def _take_in_place(self, snapshot_id: str, revision: Revision) -> Snapshot:
         with reading(root := revision.local_root):
@@ -178,31 +185,10 @@ class Fetcher:
                 del self.running[name]
 
 
-def _record(name: str, revision: Revision, blobs: Blobs) -> tuple[Record, list[str]]:
-    """Also gives the blobs that it would have shared, had nobody touched them."""
-    root = revision.root
-    assert isinstance(root, RemoteSource)
-    keys = {file: blobs.key_for(root.content_key(file)) for file in revision.files if file.size}
-    if touched := blobs.spoil_touched(keys.values()):
-        keys = {file: blobs.key_for(key) for file, key in keys.items()}
-    record = Record(
-        name=name,
-        source=revision.source.key,
-        version=revision.version,
-        revision=revision.digest,
-        entry=revision.entry,
-        format=revision.format,
-        boot=this_boot(),
-        files=[StoredFile(*file, keys.get(file)) for file in revision.files],
-        has_digests=True,
-    )
-    return record, touched
-
-
 def _in_place(snapshot_id: str, revision: Revision, claims: list[Claim]) -> Snapshot:
     return Snapshot(
         id=snapshot_id,
-        source=revision.source.key,
+        source=revision.key,
         version=revision.version,
         revision=revision.digest,
         size=revision.size,

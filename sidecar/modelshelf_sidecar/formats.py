@@ -31,6 +31,7 @@ _BY_SUFFIX = {
     ".pkl": "pickle",
     **dict.fromkeys(_ARCHIVES, "archive"),
 }
+_INDEXES = ".safetensors.index.json"
 _SUFFIXES = tuple(_BY_SUFFIX)
 _TRANSFORMERS_WEIGHTS = re.compile(r"(model|pytorch_model)\b.*\.(safetensors|bin)(\.index\.json)?")
 _NO_WEIGHTS = re.compile(r"\..*|.*\.(json|txt|md|model|jinja)")
@@ -56,8 +57,9 @@ def detect(paths: Collection[str]) -> str | None:
     if "MAR-INF/MANIFEST.json" in paths:
         return "torchserve"
     known = [lower for path in top if (lower := path.lower()).endswith(_SUFFIXES)]
+    is_alone = sum(not path.startswith(".") for path in paths) == 1
     for suffix, name in _BY_SUFFIX.items():
-        if any(path.endswith(suffix) for path in known) and (name != "archive" or len(top) == 1):
+        if any(path.endswith(suffix) for path in known) and (name != "archive" or is_alone):
             return name
     if "onnx/model.onnx" in paths:  # as the Hub has it
         return "onnx"
@@ -99,15 +101,23 @@ def _implied_files(paths: Collection[str]) -> Iterator[str]:
             yield "model.safetensors.index.json"
 
 
-def check_contents(folder: Path, paths: Collection[str]) -> None:
+def indexes(paths: Collection[str]) -> list[str]:
+    """The files that are no weights, and say what else there must be."""
+    lacks_weights = "config.json" in paths and all(map(_NO_WEIGHTS.fullmatch, paths))
+    return [path for path in paths if path.endswith(_INDEXES)] + ["config.json"] * lacks_weights
+
+
+def check_contents(
+    folder: Path, paths: Collection[str], only: Collection[str] | None = None
+) -> None:
     """Raises InvalidModel if a file's own header shows that the model is cut short."""
-    for path in paths:
+    for path in paths if only is None else only:
         if posixpath.basename(path).startswith("."):
             continue
         try:
             if path.endswith(".safetensors"):
                 _check_safetensors(folder, path)
-            elif path.endswith(".safetensors.index.json"):
+            elif path.endswith(_INDEXES):
                 _check_index(folder, path, paths)
             elif path == "config.json" and all(map(_NO_WEIGHTS.fullmatch, paths)):
                 _check_needs_no_weights(folder / path)

@@ -15,6 +15,7 @@ _PIECE_BYTES = 1 << 20
 class Method(NamedTuple):
     algorithm: str  # hashlib's name for it, or crc32, crc32c or crc64nvme
     part_size: int | None = None  # If given, the digest is that of the parts' digests, as on S3.
+    start: bytes = b""  # hashed before the content, as by Git
 
 
 SHA256, MD5 = Method("sha256"), Method("md5")
@@ -27,12 +28,20 @@ class _Hash(Protocol):
 
 def digests(pieces: Iterable[bytes | memoryview], methods: Sequence[Method]) -> list[str]:
     """In hexadecimal."""
-    hashes = [_InParts(a, size) if size else _new(a) for a, size in methods]
+    hashes = {
+        method: _InParts(method.algorithm, size)
+        if (size := method.part_size)
+        else _new(method.algorithm)
+        for method in methods
+    }
+    for method, running in hashes.items():
+        running.update(method.start)
     for piece in map(bytes, pieces):
         check_wanted()
-        for running in hashes:
+        for running in hashes.values():
             running.update(piece)
-    return [running.digest().hex() for running in hashes]
+    found = {method: running.digest().hex() for method, running in hashes.items()}
+    return [found[method] for method in methods]
 
 
 def pieces_of(path: Path) -> Iterator[bytes]:

@@ -85,7 +85,7 @@ class Inventory:
         return self.has(snapshot) and not snapshot.damaged
 
     def copy_of(self, revision: Revision) -> Snapshot | None:
-        model = self.by_source.get(revision.source.key)
+        model = self.by_source.get(revision.key)
         sound = (s for s in model.snapshots if not s.damaged) if model else ()
         return next(filter(revision.is_in, sound), None)
 

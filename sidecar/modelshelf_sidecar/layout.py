@@ -13,7 +13,7 @@ from .listing import Listing, WholeListing, list_folder
 from .revision import Revision
 from .sources.base import File, Source
 from .sources.local import LocalSource
-from .sources.retry import retrying
+from .sources.retry import start_of
 
 _MAX_LATEST_BYTES = 256
 _HUB_FOLDERS = {"refs", "snapshots"}
@@ -25,7 +25,7 @@ class Layout:
 
     def __init__(self, source: Source, root: Source, listing: Listing) -> None:
         self.source, self._root, self._listing = source, root, listing
-        self._folders = self._version_folders()
+        self._folders = self._version_folders() if source.has_versions else {}
 
     @classmethod
     def of_folder(cls, source: Source) -> Self | None:
@@ -41,15 +41,19 @@ class Layout:
         return sorted(self._folders) or [1]
 
     @property
+    def has_version_folders(self) -> bool:
+        return bool(self._folders)
+
+    @property
     def held_below(self) -> int | None:
         """The highest version, if LATEST names a lower one."""
-        named, highest = self._named_latest, self.versions[-1]
+        named, highest = self.named_latest, self.versions[-1]
         return highest if named is not None and named < highest else None
 
     def candidates(self, version: int | None) -> Iterator[Revision]:
         """The revisions that may answer for a version, or for the latest, the best first."""
         if version is None:
-            version = self._named_latest
+            version = self.named_latest
         if version is not None and not self._has(version):
             raise ModelNotFound(f"{self.source} has no version {version}: {self._choices()}")
         numbers = reversed(self.versions) if version is None else [version]
@@ -68,7 +72,7 @@ class Layout:
         left_out: frozenset[str] = frozenset()
         if self._folders:
             entry = self._folders[version]
-            left_out = self._beside_versions
+            left_out = self.beside_versions
             beside = [file for file in self._listing.files if not _is_latest_file(file)]
             files = [*beside, *self._listing.below(entry)]
         elif entry := self._hub_snapshot() or "":
@@ -80,7 +84,7 @@ class Layout:
         return Revision(self.source, version, self._root, entry, listed, left_out)
 
     @cached_property
-    def _beside_versions(self) -> frozenset[str]:
+    def beside_versions(self) -> frozenset[str]:
         others = {*self._listing.folders} - {*self._folders.values()}
         return frozenset({*others, "LATEST", *(file.path for file in self._listing.files)})
 
@@ -97,7 +101,7 @@ class Layout:
                     f"the folders {' and '.join(map(repr, folders))} in {self.source} "
                     f"are each version {number}: keep only one"
                 )
-        dotted = list(filter(_DOTTED.fullmatch, self._listing.folders))
+        dotted = list(filter(is_dotted, self._listing.folders))
         if dotted and not spellings and not formats.detect([f.path for f in self._listing.files]):
             raise InvalidModel(
                 f"folders like {dotted[0]!r} in {self.source} are not versions: "
@@ -106,14 +110,14 @@ class Layout:
         return {number: folders[0] for number, folders in spellings.items()}
 
     @cached_property
-    def _named_latest(self) -> int | None:
+    def named_latest(self) -> int | None:
         if self._folders and "LATEST" in self._listing.folders:
             raise InvalidModel(
                 f"{self.source.child('LATEST')} is a folder or a link to one: "
                 "make it a text file that holds the version"
             )
         file = min(filter(_is_latest_file, self._listing.files), default=None)
-        if file is None or self._root is not self.source:
+        if file is None or self._root is not self.source or not self.source.has_versions:
             return None
         number = version_number(named := self._word_in(file))
         if number is None and not self._folders:
@@ -139,17 +143,19 @@ class Layout:
         return folder
 
     def _word_in(self, file: File) -> str:
-        size = min(file.size, _MAX_LATEST_BYTES)
-        content = (
-            retrying(lambda: b"".join(map(bytes, self.source.read(file, 0, size)))) if size else b""
-        )
+        content = start_of(self.source, file, _MAX_LATEST_BYTES)
         return content.decode("utf-8-sig", "replace").strip().strip("\"'/")
 
 
 def _without_folder_markers(files: list[File]) -> tuple[File, ...]:
     """Some tools write an empty key `a` to stand for the folder `a/`."""
     folders = {f.path[: slash.start()] for f in files for slash in re.finditer("/", f.path)}
-    return tuple(file for file in files if file.size or file.path not in folders)
+    return tuple(file for file in files if not file.is_empty or file.path not in folders)
+
+
+def is_dotted(folder: str) -> bool:
+    """Meant as a version, like 1.0, but none."""
+    return bool(_DOTTED.fullmatch(folder))
 
 
 def _is_latest_file(file: File) -> bool:

@@ -8,11 +8,10 @@ from typing import TypeVar
 
 from .contract.errors import InvalidModel
 from .contract.names import version_number
-from .sources.base import File, Folder, RemoteSource, Source
+from .sources.base import MAX_FILES, File, Folder, RemoteSource, Source
 
 T = TypeVar("T")
 
-MAX_FILES = 100_000
 _ONE_PAGE = 1000
 
 
@@ -79,6 +78,8 @@ class _LazyListing(Listing):
 def list_folder(source: Source) -> Listing:
     if not isinstance(source, RemoteSource):
         return _LazyListing(source)
+    if not source.has_versions:
+        return WholeListing(list(source.walk()))
     # Most models fit in one page with all their versions, and then that is the only request.
     first = list(islice(source.walk(), _ONE_PAGE))
     return WholeListing(first) if len(first) < _ONE_PAGE else _LazyListing(source, first)

@@ -18,7 +18,6 @@ from .contract.wire import Refreshed
 from .fetch import SMALL_MODEL_BYTES
 from .inventory import Inventory, Model
 from .resolver import Resolver
-from .sources.base import RemoteSource
 from .tasks import Flights, for_each
 
 _BACKGROUND_FETCHES = 4  # half of the slots for large fetches, so that misses have the rest
@@ -152,7 +151,7 @@ class Refresher:
             self._adopting.start((name, version, change.seen), adopt)
 
     def _is_large_download(self, outcome: Outcome) -> bool:
-        if isinstance(outcome, Refusal) or not isinstance(outcome.revision.root, RemoteSource):
+        if isinstance(outcome, Refusal) or outcome.revision.is_in_place:
             return False
         revision = outcome.revision
         return revision.size > SMALL_MODEL_BYTES and not self._inventory.copy_of(revision)

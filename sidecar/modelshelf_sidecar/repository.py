@@ -6,6 +6,7 @@ from itertools import islice
 
 from . import formats
 from .contract.errors import InvalidModel, ModelNotFound, UpstreamDenied
+from .contract.locations import how_to_name
 from .contract.names import is_name, version_number
 from .layout import Layout
 from .sources.base import File, Folder, Source
@@ -22,7 +23,7 @@ class RootMissing(ModelNotFound):
 def find_at(source: Source) -> Layout:
     if layout := _folder_or_file(source):
         return layout
-    raise RootMissing(f"there is no model at {source}: {_check_address(source)}")
+    raise RootMissing(f"there is no model at {source}: {source.if_missing}")
 
 
 def find_in_repository(repository: Source, name: str) -> Layout:
@@ -38,7 +39,7 @@ def find_in_repository(repository: Source, name: str) -> Layout:
 def list_names(repository: Source, depth: int) -> tuple[list[str], str | None]:
     """What may be models, empty folders among them, and a notice if it looks like one model."""
     sample = _sample(repository)
-    names = [] if _is_a_model(sample) else list(_names(repository, depth))
+    names = [] if is_a_model(sample) else list(_names(repository, depth))
     return names, _notice(repository, sample)
 
 
@@ -55,8 +56,10 @@ def _folder_or_file(source: Source) -> Layout | None:
 def _file(source: Source) -> Layout | None:
     try:
         file = source.as_file()
-    except UpstreamDenied:  # Rights on the prefix `m/` need not cover the key `m`.
-        return None
+    except UpstreamDenied:
+        if not source.has_versions:
+            raise
+        return None  # Rights on the prefix `m/` need not cover the key `m`.
     return Layout.of_file(source.parent(), file) if file else None
 
 
@@ -75,7 +78,7 @@ def _file_by_stem(folder: Source, stem: str) -> Layout | None:
 
 
 def _names(folder: Source, depth: int) -> Iterator[str]:
-    files, folders = _split(list(folder.entries()))
+    files, folders = split(list(folder.entries()))
     if depth > 1:
         for name in folders:
             yield from (f"{name}/{rest}" for rest in _names(folder.child(name), depth - 1))
@@ -86,7 +89,7 @@ def _names(folder: Source, depth: int) -> Iterator[str]:
     yield from (stem if claims[stem] == 1 else file for file, stem in stems.items())
 
 
-def _split(entries: list[File | Folder]) -> tuple[list[str], list[str]]:
+def split(entries: list[File | Folder]) -> tuple[list[str], list[str]]:
     """The names of the files and of the folders, without the hidden ones."""
     shown = [entry for entry in entries if is_name(entry.path) and entry.path not in _NOT_MODELS]
     return (
@@ -98,33 +101,26 @@ def _split(entries: list[File | Folder]) -> tuple[list[str], list[str]]:
 def _sample(repository: Source) -> list[File | Folder]:
     if sample := list(islice(repository.entries(), _SAMPLE)):
         return sample
-    advice = _how_to_name(repository) if _file(repository) else _check_address(repository)
+    advice = _how_to_name(repository) if _file(repository) else repository.if_missing
     raise RootMissing(f"{repository} is no folder, or an empty one, so it has no models: {advice}")
 
 
-def _check_address(source: Source) -> str:
-    if source.host:
-        return f"check the prefix, and that the bucket {source.host} exists"
-    return "check the path, or put s3:// before a bucket's name"
-
-
-def _is_a_model(sample: list[File | Folder]) -> bool:
-    files, _ = _split(sample)
+def is_a_model(sample: list[File | Folder]) -> bool:
+    files, _ = split(sample)
     return "config.pbtxt" in files or formats.detect(files) in _FOLDER_FORMATS
 
 
 def _notice(repository: Source, sample: list[File | Folder]) -> str | None:
-    files, folders = _split(sample)
+    files, folders = split(sample)
     # No more than hints: a team may well name its models by number.
     if folders:
         suspect = all(version_number(folder) is not None for folder in folders)
     else:
         suspect = bool(files) and set(map(formats.model_stem, files)) <= {None, "model"}
-    return _how_to_name(repository) if suspect or _is_a_model(sample) else None
+    return _how_to_name(repository) if suspect or is_a_model(sample) else None
 
 
 def _how_to_name(source: Source) -> str:
     return (
-        f"{source} looks like one model, not a repository of models. If so, name it with "
-        f"--model NAME={source} (in Python, models={{'NAME': '{source}'}})"
+        f"{source} looks like one model, not a repository of models. If so, {how_to_name(source)}"
     )

@@ -27,7 +27,6 @@ from .repository import RootMissing
 from .revision import Revision
 from .snapshot import Snapshot
 from .sources.base import Changed
-from .sources.local import LocalSource
 from .sources.retry import pauses
 from .store.volume import explained_disk_errors
 from .tasks import Flights
@@ -57,10 +56,8 @@ class Resolver:
     def model(self, name: str) -> Model | None:
         if model := self._inventory.by_name.get(name):
             return model
-        source = self._catalog.source_of(name)
-        if source and source.key in self._inventory.by_source:
-            return self._inventory.name(name, source.key)
-        return None
+        key = self._catalog.key_of(name)
+        return self._inventory.name(name, key) if key and key in self._inventory.by_source else None
 
     def serving(self, name: str, version: int | None) -> Snapshot | None:
         """The answer, if it takes no waiting."""
@@ -136,7 +133,7 @@ class Resolver:
         except InvalidModel as flaw:
             self._catalog.reject(name, revision, flaw)
             same = self.serving(name, revision.version)
-            if same and isinstance(revision.root, LocalSource) and same.path == revision.local_path:
+            if same and revision.is_in_place and same.path == revision.local_path:
                 self.withdraw(name, same, asked_at)  # Its files are the flawed ones now.
             raise
         self._catalog.forgive(name, revision)
@@ -157,6 +154,8 @@ class Resolver:
         """Lets every revision of this model that has failed be tried again at once."""
         self._fetcher.forgive(name)
         self._catalog.forgive(name)
+        if source := self._catalog.source_of(name):
+            source.forget()
 
     def note_answer(
         self, name: str, found: Resolution, error: ModelShelfError | None = None

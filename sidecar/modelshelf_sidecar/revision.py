@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from . import formats
 from .contract.digest import digest
 from .contract.errors import InvalidModel
+from .selection import Selection
 from .snapshot import Snapshot
 from .sources.base import File, Source
 from .sources.local import LocalSource
@@ -24,23 +26,31 @@ class Revision:
     root: Source  # what `files` are relative to: the source, or its parent if it is one file
     entry: str  # what callers are given: the version's folder, the one file, or "" for all
     files: tuple[File, ...]
-    left_out: frozenset[str] = frozenset()  # what lies directly in `root`, and is no part of this
+    left_out: frozenset[str] = frozenset()  # files and folders in `root` that are no part of this
+    selection: Selection = Selection()  # noqa: RUF009
+    archive: str | None = None  # the file to unpack
 
     def __str__(self) -> str:
         return str(self.root.child(self.entry) if self.entry else self.root)
 
     @cached_property
     def digest(self) -> str:
-        return digest(self.entry, sorted(self.files))
+        return digest(self.entry, sorted(file[:3] for file in self.files))
 
     @cached_property
     def own_digest(self) -> str:
         """Without the files beside the version's folder."""
-        return digest(self.entry, sorted(f for f in self.files if f.path.startswith(self.entry)))
+        own = (file[:3] for file in self.files if file.path.startswith(self.entry))
+        return digest(self.entry, sorted(own))
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for the revisions of one model."""
+        return self.selection.key(self.source.key)
 
     @cached_property
     def snapshot_id(self) -> str:
-        return digest(self.source.key, self.digest)
+        return digest(self.key, self.digest)
 
     @cached_property
     def size(self) -> int:
@@ -53,14 +63,26 @@ class Revision:
     @cached_property
     def own_paths(self) -> frozenset[str]:
         """As seen from inside the version's folder, so without the files beside it."""
-        if not self.entry or self.is_one_file:
+        if not (inside := self.inside):
             return self.paths
-        inside = f"{self.entry}/"
         return frozenset(p.removeprefix(inside) for p in self.paths if p.startswith(inside))
 
     @cached_property
     def format(self) -> str | None:
-        return formats.detect(self.own_paths)
+        return "archive" if self.archive else formats.detect(self.own_paths)
+
+    @property
+    def inside(self) -> str:
+        """What the paths in the version's folder start with."""
+        return f"{self.entry}/" if self.entry and not self.is_one_file else ""
+
+    @property
+    def is_remote(self) -> bool:
+        return not isinstance(self.root, LocalSource)
+
+    @property
+    def is_in_place(self) -> bool:
+        return not (self.is_remote or self.archive)
 
     @property
     def local_root(self) -> Path:
@@ -79,7 +101,7 @@ class Revision:
         return self.root is not self.source
 
     def is_in(self, snapshot: Snapshot) -> bool:
-        same = snapshot.revision == self.digest and snapshot.source == self.source.key
+        same = snapshot.revision == self.digest and snapshot.source == self.key
         # A swapped link can lead to the same files in another folder.
         return same and (snapshot.folder is not None or snapshot.path == self.local_path)
 
@@ -95,9 +117,9 @@ class Revision:
         except InvalidModel as cause:
             raise self.incomplete(cause) from None
 
-    def check_paths(self) -> None:
+    def check_paths(self, empty_folders: Iterable[str] = ()) -> None:
         """Refuses keys that no folder can hold, above all those that would lead out of it."""
-        for path in self.paths:
+        for path in (*self.paths, *empty_folders):
             parts = path.encode().split(b"/")
             if {b"", b".", b".."}.intersection(parts) or "\0" in path:
                 cause = "has an empty, '.' or '..' part"

@@ -2,12 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable
 from contextlib import ExitStack, asynccontextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .cache import Cache
+from .contract.digest import digest
 from .contract.errors import CacheFull, ModelTooLarge
+from .contract.recent import Recent
 from .contract.sizes import format_size
 from .contract.wire import DiskStats
 from .events import Event, Events
@@ -22,6 +25,12 @@ _GIVE_WAY_SECONDS = 1.0
 _REPORT_SECONDS = 0.5
 # How long a refresh waits when no running fetch could make room for it.
 _REFRESH_SECONDS = 2.0
+# How long a fetch that needs more may keep what it has, while an earlier one needs more too.
+_CROWDED_SECONDS = 2.0
+
+
+class Crowded(Exception):
+    """A fetch is to give back its space, since two that each wait for more could wait forever."""
 
 
 @dataclass(eq=False)
@@ -42,12 +51,17 @@ class Room:
     def __init__(self, cache: Cache, inventory: Inventory, events: Events, patience: float) -> None:
         self._cache, self._ledger, self._inventory = cache, cache.ledger, inventory
         self._events, self._patience = events, patience
-        self._reserved = 0
+        self._reserved: Counter[Newcomer] = Counter()
+        self._widening: list[Newcomer] = []  # the earliest first
+        self._needs: Recent[str, int] = Recent(10_000)  # what an earlier try came to need
         self._queue = asyncio.Lock()  # first come, first served
 
     def disk_stats(self) -> DiskStats:
-        used = self._ledger.total - self._reserved
-        return {"budget": self._ledger.budget, "used": used, "reserved": self._reserved}
+        ledger, reserved = self._ledger, self._reserved.total()
+        return {"budget": ledger.budget, "used": ledger.total - reserved, "reserved": reserved}
+
+    def allow_for_growth(self, newcomer: Newcomer) -> None:
+        newcomer.costs = _padded(newcomer, self._needs.get(newcomer.owner, 0))
 
     def check_fits(self, newcomer: Newcomer) -> None:
         """Refuses at once what no wait and no eviction would make room for."""
@@ -64,7 +78,7 @@ class Room:
             raise _full(newcomer)
 
     @asynccontextmanager
-    async def reservation(self, newcomer: Newcomer) -> AsyncIterator[None]:
+    async def reservation(self, newcomer: Newcomer) -> AsyncIterator["Space"]:
         """Space to write in. The owner keeps it if the block ends well, else it is refunded."""
         owner, costs, added = newcomer.owner, newcomer.costs, 0
         self._cache.folder.restore()
@@ -75,14 +89,39 @@ class Room:
                 else:
                     added = await self._make_room(newcomer)
                     stack.enter_context(self._inventory.holding(newcomer.replacing))
-                self._reserved += added
-                yield
+                self._reserved[newcomer] = added
+                yield Space(self, newcomer)
             except BaseException as error:
                 if not (newcomer.resumable and isinstance(error, asyncio.CancelledError)):
                     await self._cache.refund(owner)
                 raise
             finally:
-                self._reserved -= added
+                del self._reserved[newcomer]
+
+    async def widen(self, newcomer: Newcomer, total: int) -> None:
+        """It passes the queue, where others may be waiting for the very space that it holds."""
+        self._needs[newcomer.owner] = max(total, self._needs.get(newcomer.owner, 0))
+        newcomer.costs, newcomer.since = _padded(newcomer, total), time.monotonic()
+        self.check_fits(newcomer)
+        self._widening.append(newcomer)
+        try:
+            while True:
+                async with self._cache.deleting:
+                    if (pause := await self._free_space(newcomer)) is None:
+                        self._reserved[newcomer] += self._ledger.claim(
+                            newcomer.owner, newcomer.costs
+                        )
+                        return
+                is_late = time.monotonic() - newcomer.since > _CROWDED_SECONDS
+                if is_late and self._widening[0] is not newcomer:
+                    raise Crowded
+                await asyncio.sleep(pause)
+        finally:
+            self._widening.remove(newcomer)
+
+    async def settle(self, newcomer: Newcomer, costs: Costs) -> None:
+        await self._cache.settle(newcomer.owner, costs)
+        self._reserved[newcomer] = min(self._reserved[newcomer], sum(costs.values()))
 
     async def _make_room(self, newcomer: Newcomer) -> int:
         """A miss keeps its place in the queue. A refresh, which can wait, lets them pass."""
@@ -125,7 +164,8 @@ class Room:
 
     def _check_patience(self, newcomer: Newcomer) -> None:
         waited = time.monotonic() - newcomer.since
-        stuck_refresh = newcomer.replacing and not self._reserved and waited >= _REFRESH_SECONDS
+        is_alone = self._reserved.total() == self._reserved[newcomer]
+        stuck_refresh = newcomer.replacing and is_alone and waited >= _REFRESH_SECONDS
         if stuck_refresh or waited >= self._patience:
             raise _full(newcomer)
 
@@ -160,6 +200,38 @@ class Room:
             self._events.publish(Event("report", {}))
         unchanged = (reports.get(sender) is old for sender, old in newcomer.old_reports.items())
         return time.monotonic() < newcomer.reports_due and any(unchanged)
+
+
+class Space:
+    """A reservation, for a fetch that learns on its way how much it needs."""
+
+    def __init__(self, room: Room, newcomer: Newcomer) -> None:
+        self._room, self._newcomer = room, newcomer
+
+    @property
+    def budget(self) -> int:
+        return self._room.disk_stats()["budget"]
+
+    def could_hold(self, total: int) -> bool:
+        try:
+            self._room.check_fits(replace(self._newcomer, costs=_padded(self._newcomer, total)))
+        except (ModelTooLarge, CacheFull):
+            return False
+        return True
+
+    async def widen(self, total: int, blobs: Iterable[str] = ()) -> None:
+        """To `total` bytes in all. It names the blobs to come, so that a refund deletes them."""
+        self._newcomer.costs = {**dict.fromkeys(blobs, 0), **self._newcomer.costs}
+        await self._room.widen(self._newcomer, total)
+
+    async def settle(self, costs: Costs) -> None:
+        await self._room.settle(self._newcomer, costs)
+
+
+def _padded(newcomer: Newcomer, total: int) -> Costs:
+    """With one more item, which stands for no file and brings the sum up to `total`."""
+    costs = newcomer.costs
+    return {**costs, digest(newcomer.owner, "pad", len(costs)): max(total - sum(costs.values()), 0)}
 
 
 def _time_to_lock(newcomer: Newcomer, victims: list[Snapshot]) -> float:

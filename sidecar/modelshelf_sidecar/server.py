@@ -66,9 +66,10 @@ async def _serve(settings: Settings, embedded: str | None, on_start: Callable[[]
     guard = Guard(settings.token(), on_tcp=isinstance(settings.listen, TcpAddress))
     catalog = Catalog(
         open_source(settings.models) if settings.models else None,
-        {name: open_source(location) for name, location in settings.model.items()},
+        {name: open_source(model.location) for name, model in settings.model.items()},
         settings.name_depth,
         settings.ready_file,
+        {name: model.selection for name, model in settings.model.items()},
     )
     folder = CacheFolder(settings.cache_dir)
     folder.claim()

@@ -1,4 +1,4 @@
-"""Stands between a sidecar and a real S3 server, to count requests and to inject faults."""
+"""Stands between a sidecar and a real server, to count requests and to inject faults."""
 
 import http.client
 import select
@@ -92,6 +92,9 @@ class Relay(ThreadingHTTPServer):
         self.fault = lambda request: None  # may change the request, and return a fault
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
+    def amend(self, request, status, headers, body):
+        return status, headers, body
+
     def reads(self, key=""):
         return [r for r in self.requests if r.is_read and r.key.startswith(key)]
 
@@ -128,7 +131,7 @@ class _Handler(BaseHTTPRequestHandler):
             body = fault.body or f"<Error><Code>{fault.code}</Code></Error>".encode()
             status, headers = fault.status, {"Content-Length": len(body), **fault.headers}
         else:
-            status, headers, body = self._forward(request)
+            status, headers, body = self.server.amend(request, *self._forward(request))
         if isinstance(fault, Edit):
             headers, body = fault(headers, body)
         self.send_response_only(status)

@@ -18,7 +18,8 @@ KEY, SECRET = "testkey", "testsecret"
 
 def isolate_environment():
     """Nothing may meet the settings or credentials of whoever runs it."""
-    for name in [name for name in os.environ if name.startswith(("AWS_", "MODELSHELF_"))]:
+    theirs = "AWS_", "AZURE_", "GOOGLE_", "HF_TOKEN", "MODELSHELF_"
+    for name in [name for name in os.environ if name.startswith(theirs)]:
         del os.environ[name]
     os.environ.update(
         AWS_ACCESS_KEY_ID=KEY,
@@ -27,6 +28,10 @@ def isolate_environment():
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
         AWS_EC2_METADATA_DISABLED="true",
         AWS_ENDPOINT_URL="http://127.0.0.1:9",  # so that a slip never reaches AWS
+        STORAGE_EMULATOR_HOST="http://127.0.0.1:9",
+        NO_GCE_CHECK="true",
+        AZURE_TOKEN_CREDENTIALS="EnvironmentCredential",  # and so no managed identity
+        HF_TOKEN_PATH=os.devnull,
         HF_HUB_DISABLE_TELEMETRY="1",
         NO_PROXY="127.0.0.1,localhost",
     )
@@ -103,6 +108,14 @@ class Bucket:
             kept = ("ETag", *(f"Checksum{name}" for name in checksum.values()))
             done.append({"PartNumber": number} | {k: answer[k] for k in kept if k in answer})
         client.complete_multipart_upload(**place, MultipartUpload={"Parts": done})
+
+    def signed_url(self, key, endpoint):
+        client = boto3.Session(KEY, SECRET, region_name="us-east-1").client(
+            "s3", endpoint_url=endpoint, config=Config(signature_version="s3v4")
+        )
+        return client.generate_presigned_url(
+            "get_object", {"Bucket": self.name, "Key": f"models/{key}"}
+        )
 
     def delete(self, *keys):
         for key in keys:

@@ -9,6 +9,7 @@ from modelshelf_sidecar.config import OPTIONS
 from modelshelf_sidecar.contract.addresses import DEFAULT_ADDRESS
 
 from . import _commands
+from ._check import check
 from ._simulate import simulate
 
 
@@ -74,6 +75,19 @@ def build_parser() -> ArgumentParser:
     )
     for run in (_commands.status, _commands.pin, _commands.unpin):
         client_command(run, "NAME")
+    checking = command(check)
+    checking.add_argument("source", metavar="URI", help="a repository, or one model")
+    for option in (option for option in OPTIONS if option.key in ("name_depth", "ready_file")):
+        checking.add_argument(option.flag, metavar=option.metavar, help=option.help)
+    for flag in ("--include", "--exclude"):
+        checking.add_argument(
+            flag,
+            metavar="PATTERN",
+            action="append",
+            default=[],
+            help="as for one model in the config file",
+        )
+    checking.add_argument("--json", action="store_true", help="print JSON, for scripts")
     sizing = command(simulate)
     sizing.add_argument(
         "trace", metavar="TRACE", help="a CSV file of time,model,bytes, or its gzip"

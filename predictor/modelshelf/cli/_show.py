@@ -45,7 +45,7 @@ def models(statuses: list[ModelStatus], everything: bool) -> None:
     print(table([heading, *map(_model_row, statuses)]))
     for status in statuses:
         if error := status["last_error"]:
-            print(f"\n{status['name']}: {_one_line(error['message'])}")
+            print(f"\n{status['name']}: {one_line(error['message'])}")
         if newer := status.get("held_below"):
             print(f"\n{status['name']}: LATEST holds it below version {newer}")
 
@@ -91,7 +91,7 @@ def status(model: ModelStatus, predictors: list[PredictorStats]) -> str:
     facts.append(["last checked", _ago(model["last_checked"])])
     facts += (["checksums", _checksums(snapshot)] for snapshot in model["snapshots"])
     if error := model["last_error"]:
-        facts.append(["last error", _one_line(error["message"])])
+        facts.append(["last error", one_line(error["message"])])
     rows = [
         [_predictor_name(entry), _or_dash(entry["version"]), _why(entry, model)]
         for entry in model["predictors"]
@@ -110,7 +110,7 @@ def verified(answer: Verified) -> str:
     lines.append(f"{read}: {len(lines) or 'none'} damaged")
     if unchecked := answer["unchecked"]:
         lines.append(f"the checksums of {_count(unchecked, 'snapshot')} were out of reach")
-    return "\n".join(map(_one_line, lines))
+    return "\n".join(map(one_line, lines))
 
 
 def _checksums(snapshot: SnapshotStatus) -> str:
@@ -119,7 +119,7 @@ def _checksums(snapshot: SnapshotStatus) -> str:
         for check in snapshot.get("checked", ())
     ]
     parts += ["the store's are yet to be checked"] if snapshot.get("checking") else []
-    return _one_line(f"version {snapshot['version']}: {', '.join(parts) or 'none checked'}")
+    return one_line(f"version {snapshot['version']}: {', '.join(parts) or 'none checked'}")
 
 
 def _count(number: int, thing: str) -> str:
@@ -128,7 +128,7 @@ def _count(number: int, thing: str) -> str:
 
 def _why(entry: Serving, model: ModelStatus) -> str:
     if entry["error"]:
-        return _one_line(entry["error"])
+        return one_line(entry["error"])
     wanted = model["latest"] if entry["asked"] is None else entry["asked"]
     if entry["loading"]:
         return "is loading it" if wanted is None else f"is loading version {wanted}"
@@ -145,7 +145,7 @@ def _predictor_row(predictor: PredictorStats) -> list[str]:
 
 
 def _predictor_name(predictor: PredictorStats | Serving) -> str:
-    return _one_line(f"{predictor['host']}:{predictor['pid']}")
+    return one_line(f"{predictor['host']}:{predictor['pid']}")
 
 
 def _ago(moment: float | None) -> str:
@@ -156,7 +156,7 @@ def _or_dash(version: int | None) -> str:
     return "-" if version is None else str(version)
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     """A library's message may have line breaks, or codes that a terminal would obey."""
     return " ".join("".join(c if c.isprintable() else " " for c in text).split())
 

@@ -38,13 +38,17 @@ class Contents(NamedTuple):
     left_out: Collection[str] = ()  # what the model's folder has besides
 
 
+def is_list_of_sums(name: str) -> bool:
+    return bool(_SUMS.fullmatch(name))
+
+
 def origins(paths: Collection[str], entry: str) -> list[str]:
     """The files that may declare checksums."""
     return sorted(
         path
         for path in paths
         for folder, _, name in [path.rpartition("/")]
-        if folder in ("", entry) and (name == _CONFIG or _SUMS.fullmatch(name))
+        if folder in ("", entry) and (name == _CONFIG or is_list_of_sums(name))
     )
 
 
@@ -61,7 +65,7 @@ def claims(contents: Contents) -> list[Claim]:
 
 
 def claims_at_hand(contents: Contents) -> list[Claim]:
-    """For a snapshot, which does not know what its source has besides."""
+    """Where it is not known what else there is: in a snapshot, or beside a closed archive."""
     with suppress(InvalidModel):
         return [claim for claim in _all_claims(contents) if claim.path in contents.paths]
     return []
@@ -132,7 +136,8 @@ def _is_elsewhere(path: str, contents: Contents) -> bool:
     if (top := path.partition("/")[0]) == "..":
         return False
     other_version = _in_version(path) and contents.entry not in ("", top)
-    return bool(other_version or top in contents.left_out or _PASSING.search(path))
+    left_out = top in contents.left_out or path in contents.left_out
+    return bool(other_version or left_out or _PASSING.search(path))
 
 
 def _text(path: Path) -> str:

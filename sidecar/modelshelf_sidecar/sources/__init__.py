@@ -2,23 +2,47 @@
 
 from functools import cache
 
-from ..contract.locations import LocalLocation, Location
-from .base import RemoteSource, Source
+from ..contract.errors import BadRequest
+from ..contract.locations import BucketLocation, HubLocation, LocalLocation, Location, WebLocation
+from .base import Source
+from .bucket import Bucket
+from .hub.source import HubSource
 from .local import LocalSource
+from .objects import ObjectSource
+from .url import UrlSource
 
 
 def open_source(location: Location) -> Source:
     """Makes no request, and looks for no credentials."""
-    if isinstance(location, LocalLocation):
-        return LocalSource(location.path)
-    bucket = _bucket_root(location.bucket, location.endpoint)
-    return bucket.child(location.key)
+    match location:
+        case LocalLocation():
+            return LocalSource(location.path)
+        case BucketLocation():
+            bucket = _bucket(location.scheme, location.bucket, location.endpoint)
+            return ObjectSource(bucket, location.key)
+        case HubLocation():
+            return HubSource(location)
+        case WebLocation():
+            return UrlSource(location)
 
 
 @cache
-def _bucket_root(name: str, endpoint: str | None) -> RemoteSource:
-    # Imported late, so that a sidecar with only local models never loads boto.
-    from .s3 import S3Source
-    from .s3_bucket import Bucket
+def _bucket(scheme: str, name: str, endpoint: str | None) -> Bucket:
+    # Imported late, so that a sidecar loads only the libraries of the clouds that it uses.
+    if scheme == "s3":
+        from .s3.bucket import S3Bucket
 
-    return S3Source(Bucket(name, endpoint), "")
+        return S3Bucket(name, endpoint)
+    try:
+        if scheme == "gs":
+            from .gcs import GcsBucket
+
+            return GcsBucket(name)
+        from .azure.container import AzureContainer
+
+        return AzureContainer(name)
+    except ImportError:
+        extra = "gcs" if scheme == "gs" else "azure"
+        raise BadRequest(
+            f"{scheme}:// needs the extra `{extra}`: pip install 'modelshelf[{extra}]'"
+        ) from None

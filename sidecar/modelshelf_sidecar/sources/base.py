@@ -2,16 +2,35 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
+from enum import Enum, auto
 from typing import NamedTuple, Self
 
 from ..contract.errors import UpstreamError
 from ..hashing import Method
+
+MAX_FILES = 100_000  # in one model
+
+
+class Access(Enum):
+    RANGES = auto()
+    WHOLE = auto()  # only from its start to its end
+    UNSIZED = auto()  # the same, and its size shows only then
 
 
 class File(NamedTuple):
     path: str  # relative to the source that listed it
     size: int
     tag: str  # changes with the content: an ETag, or its like
+    access: Access = Access.RANGES
+    commit: str = ""  # where to read it, in a source that has a history
+
+    @property
+    def is_sized(self) -> bool:
+        return self.access is not Access.UNSIZED
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.size and self.is_sized
 
 
 class Folder(NamedTuple):
@@ -23,6 +42,16 @@ class Checksum(NamedTuple):
     digest: str  # in hexadecimal
     origin: str  # what the status calls it
     certain: bool  # False if a good file can differ from it
+
+
+class Facts(NamedTuple):
+    """How a source is reached, for `modelshelf check`. They hold no secret."""
+
+    kind: str
+    endpoint: str | None
+    identity: str
+    proxy: str | None = None
+    warning: str | None = None
 
 
 class Interrupted(UpstreamError):
@@ -39,6 +68,8 @@ class Source(ABC):
     A place that does not exist lists as empty. `str()` gives its address, for messages.
     """
 
+    has_versions = True  # Else all that it lists is one model, whatever its folders are called.
+
     @property
     @abstractmethod
     def key(self) -> str:
@@ -53,6 +84,11 @@ class Source(ABC):
     def prefers_few_reads(self) -> bool:
         """True if reading many ranges at once would only make threads fight for the GIL."""
         return False
+
+    @property
+    @abstractmethod
+    def if_missing(self) -> str:
+        """What to check when there is nothing here."""
 
     @abstractmethod
     def child(self, path: str) -> Self: ...
@@ -76,11 +112,25 @@ class Source(ABC):
     def read(self, file: File, start: int, end: int) -> Generator[memoryview, None, None]:
         """Exactly these bytes of a listed file, in pieces; else Interrupted or Changed.
 
-        A piece may be overwritten by the next.
+        A piece may be overwritten by the next. A file without ranges always comes whole.
         """
+
+    @abstractmethod
+    def facts(self) -> Facts: ...
+
+    def usual_choice(self, paths: list[str]) -> list[str]:
+        """The files to take when the user has not said which."""
+        return paths
+
+    def forget(self) -> None:  # noqa: B027
+        """From now on, it takes nothing for unchanged that it cannot prove so."""
 
 
 class RemoteSource(Source):
+    checks_first = (
+        False  # Else files are held against its checksums just after they begin to serve.
+    )
+
     @abstractmethod
     def content_key(self, file: File) -> str:
         """Equal for two files only when their bytes are known to be equal."""
@@ -91,4 +141,4 @@ class RemoteSource(Source):
 
     def checksum(self, file: File) -> Checksum | None:
         """The best that the store has for a listed file."""
-        return None
+        return self.listed_checksum(file)

@@ -66,6 +66,14 @@ class Answer:
         else:
             yield from self._pieces(1 << 62, piece_size, ends_at_close=True)
 
+    def start_of_body(self, size: int = 4096) -> bytes:
+        """A body that ends there is read to its end, which lets the connection stay open."""
+        pieces = self.body(size)
+        start = bytes(next(pieces, b""))
+        if len(start) < size or self.headers.get("content-length") == str(size):
+            next(pieces, None)
+        return start
+
     def _pieces(self, left: int, size: int, ends_at_close: bool = False) -> Iterator[memoryview]:
         buffer, link = memoryview(bytearray(min(size, left))), self._link
         receive = (
@@ -103,7 +111,14 @@ class Answer:
 class Connections:
     """To one origin, such as https://host:9000."""
 
-    def __init__(self, origin: str, tls: ssl.SSLContext | None, proxy: str | None) -> None:
+    def __init__(
+        self,
+        origin: str,
+        tls: ssl.SSLContext | None,
+        proxy: str | None,
+        stall_seconds: float = STALL_SECONDS,
+    ) -> None:
+        self._stall_seconds = stall_seconds
         self._origin, self._tls = urllib3.util.parse_url(origin), tls
         self._idle: deque[tuple[float, socket.socket]] = deque()  # the longest idle first
         self.quickest_answer = inf  # in seconds
@@ -193,7 +208,7 @@ class Connections:
             connection.close()
             raise
         link: socket.socket = connection.sock
-        link.settimeout(STALL_SECONDS)
+        link.settimeout(self._stall_seconds)
         return link
 
 
@@ -202,13 +217,14 @@ def _decrypt_into(link: ssl.SSLSocket, buffer: memoryview) -> int:
     read: Callable[..., Any] = link.read  # Given a buffer, it returns a count.
     filled, wanted = link.recv_into(buffer), len(buffer)
     if 0 < filled < wanted:
+        stall_seconds = link.gettimeout()
         link.setblocking(False)
         try:
             with suppress(ssl.SSLWantReadError):
                 while filled < wanted and (count := read(wanted - filled, buffer[filled:])):
                     filled += count
         finally:
-            link.settimeout(STALL_SECONDS)
+            link.settimeout(stall_seconds)
     return filled
 
 

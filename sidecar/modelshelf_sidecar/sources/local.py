@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..contract.errors import UpstreamDenied, UpstreamError
-from .base import Changed, File, Folder, Source
+from .base import Changed, Facts, File, Folder, Source
 
 _NOTHING_THERE = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG}
 
@@ -24,6 +24,10 @@ class LocalSource(Source):
     @property
     def key(self) -> str:
         return str(self.path)
+
+    @property
+    def if_missing(self) -> str:
+        return "check the path, or put s3:// before a bucket's name"
 
     def child(self, path: str) -> "LocalSource":
         return LocalSource(self.path / path)
@@ -61,6 +65,9 @@ class LocalSource(Source):
         if len(data) != end - start:
             raise Changed(f"{self.path / file.path} keeps changing: wait until it is written")
         yield memoryview(data)
+
+    def facts(self) -> Facts:
+        return Facts(f"the local path {self.path}", None, f"user {os.getuid()}")
 
 
 @contextmanager

@@ -3,9 +3,10 @@
 import random
 import time
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from typing import TypeVar
 
-from .base import Interrupted
+from .base import File, Interrupted, Source
 
 T = TypeVar("T")
 
@@ -26,3 +27,16 @@ def retrying(attempt: Callable[[], T], after: type[Exception] = Interrupted) -> 
         except after:
             time.sleep(pause)
     return attempt()
+
+
+def start_of(source: Source, file: File, size: int) -> bytes:
+    def read() -> bytes:
+        start = b""
+        with closing(source.read(file, 0, min(size, file.size))) as pieces:
+            for piece in pieces:
+                start += piece
+                if len(start) > size:  # It has no ranges.
+                    break
+        return start[:size]
+
+    return b"" if file.is_empty else retrying(read)

@@ -52,12 +52,18 @@ def progress(path: str, size: int) -> dict[int, int]:
     return {start: reached for start, reached in _NOTE.iter_unpack(whole) if reached}
 
 
-def finish(descriptor: int, size: int, first_bytes: bytes) -> None:
+def finish(descriptor: int, size: int, first_bytes: bytes = b"") -> int:
     if size >= RESUMABLE_BYTES:
         os.ftruncate(descriptor, size)
     # A bucket keeps no mode, so a program is known by its first bytes.
     is_program = (first_bytes or os.pread(descriptor, 4, 0)).startswith(_PROGRAM_STARTS)
+    return seal(descriptor, is_program)
+
+
+def seal(descriptor: int, is_program: bool) -> int:
+    """Returns its modification time, by its volume's own clock."""
     os.fchmod(descriptor, 0o555 if is_program else 0o444)
+    return os.fstat(descriptor).st_mtime_ns
 
 
 def is_finished(status: os.stat_result, size: int) -> bool:

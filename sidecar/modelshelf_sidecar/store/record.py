@@ -23,7 +23,19 @@ class StoredFile(msgspec.Struct, array_like=True, frozen=True):
     blob: str | None  # None for an empty file, which is not worth sharing
 
 
-class Record(msgspec.Struct, frozen=True):
+class Passed(msgspec.Struct, array_like=True, frozen=True):
+    against: str
+    algorithm: str
+    path: str
+
+
+class Unpacked(msgspec.Struct, frozen=True):
+    archive: str
+    checks: list[Passed]  # those made before it was unpacked
+    empty_folders: list[str]
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str  # the name under which it was first asked for
     source: str
     version: int
@@ -32,9 +44,13 @@ class Record(msgspec.Struct, frozen=True):
     format: str | None
     boot: str  # the boot of the machine in which it was written
     files: list[StoredFile]
-    has_digests: bool = (
-        False  # or will have. Earlier releases kept none, and left no room for them.
-    )
+    # Or will have. Earlier releases kept none, and left no room for them.
+    has_digests: bool = False
+    unpacked: Unpacked | None = None
+
+    @property
+    def empty_folders(self) -> list[str]:
+        return self.unpacked.empty_folders if self.unpacked else []
 
     @property
     def is_one_file(self) -> bool:
@@ -46,8 +62,9 @@ class Record(msgspec.Struct, frozen=True):
     def costs(self, snapshot_id: str, blocks: Blocks, own_bytes: int = 0) -> dict[str, int]:
         """`own_bytes` is the record's length, if that is known."""
         costs = {file.blob: blocks.file(file.size) + ENTRY for file in self.files if file.blob}
+        paths = [*(file.path for file in self.files), *(f"{f}/." for f in self.empty_folders)]
         costs[snapshot_id] = (
-            blocks.folders(f"{FILES}/{file.path}" for file in self.files)
+            blocks.folders(f"{FILES}/{path}" for path in paths)
             + blocks.file(own_bytes or len(self.encode()))
             + blocks.file(BYTES_A_FILE * len(self.files) * self.has_digests)
             + ENTRY

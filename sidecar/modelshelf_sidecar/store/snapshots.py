@@ -43,7 +43,7 @@ def publish(
     staged, published = cache.staging / snapshot_id, cache.snapshots / snapshot_id
     try:
         (staged / FETCHING).unlink(missing_ok=True)
-        for folder in {file.path.rpartition("/")[0] for file in record.files}:
+        for folder in {*record.empty_folders, *(f.path.rpartition("/")[0] for f in record.files)}:
             make_folder(staged / FILES / folder)
         for file in record.files:
             target = f"{staged}/{FILES}/{file.path}"

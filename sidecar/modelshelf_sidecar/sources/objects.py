@@ -1,24 +1,17 @@
-"""S3 keys, seen as folders and files."""
+"""A bucket's keys, seen as folders and files."""
 
-import re
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from functools import partial
 
-from ..contract.digest import digest
-from . import s3_checksums
-from .base import Checksum, File, Folder, RemoteSource
-from .s3_bucket import Bucket
+from .base import Checksum, Facts, File, Folder, RemoteSource
+from .bucket import Bucket
 
 # Keys that consoles and Hadoop write to stand for a folder.
 _FOLDER_MARKERS = ("/", "_$folder$")
-# Servers in front of a plain filesystem make ETags from a file's time, or of zeros. Two keys
-# can have one of those and differ.
-_CONTENT_ETAG = re.compile(r"(?!0{32})[0-9a-f]{32}(-\d+)?")
 
 
 @dataclass(frozen=True)
-class S3Source(RemoteSource):
+class ObjectSource(RemoteSource):
     bucket: Bucket
     path: str
 
@@ -35,18 +28,22 @@ class S3Source(RemoteSource):
 
     @property
     def prefers_few_reads(self) -> bool:
-        return self.bucket.is_bound_by_decryption
+        return self.bucket.prefers_few_reads
+
+    @property
+    def if_missing(self) -> str:
+        return f"check the prefix, and that the bucket {self.host} exists"
 
     @property
     def _prefix(self) -> str:
         # The slash keeps `m-large` out of `m`.
         return f"{self.path}/" if self.path else ""
 
-    def child(self, path: str) -> "S3Source":
-        return S3Source(self.bucket, self._prefix + path)
+    def child(self, path: str) -> "ObjectSource":
+        return ObjectSource(self.bucket, self._prefix + path)
 
-    def parent(self) -> "S3Source":
-        return S3Source(self.bucket, self.path.rpartition("/")[0])
+    def parent(self) -> "ObjectSource":
+        return ObjectSource(self.bucket, self.path.rpartition("/")[0])
 
     def entries(self, prefix: str = "") -> Iterator[File | Folder]:
         return self._list(prefix, delimiter="/")
@@ -62,18 +59,17 @@ class S3Source(RemoteSource):
         return self.bucket.get(self._in_bucket(file), start, end)
 
     def content_key(self, file: File) -> str:
-        hashed = _CONTENT_ETAG.fullmatch(file.tag)
-        within = self.bucket.identity if hashed else self.child(file.path).key
-        return digest(within, file.size, file.tag)
+        return self.bucket.content_key(self._in_bucket(file))
 
     def listed_checksum(self, file: File) -> Checksum | None:
-        return s3_checksums.from_etag(file)
+        return self.bucket.listed_checksum(file)
 
     def checksum(self, file: File) -> Checksum | None:
-        describe = partial(self.bucket.describe, self._in_bucket(file))
-        return s3_checksums.from_head(
-            file, describe(ChecksumMode="ENABLED"), lambda: describe(PartNumber=1)["ContentLength"]
-        )
+        return self.bucket.checksum(self._in_bucket(file))
+
+    def facts(self) -> Facts:
+        facts = self.bucket.facts()
+        return facts._replace(kind=f"{self.path!r} in {facts.kind}") if self.path else facts
 
     def _in_bucket(self, file: File) -> File:
         return file._replace(path=self._prefix + file.path)

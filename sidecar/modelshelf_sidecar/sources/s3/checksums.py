@@ -6,13 +6,18 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from ..hashing import MD5, Method
-from .base import Checksum, File
+from ...hashing import MD5, Method
+from ..base import Checksum, File
 
 _ALGORITHMS = ("CRC64NVME", "CRC32C", "CRC32", "SHA256", "SHA1", "SHA512", "MD5")
 _MD5_SHAPED = re.compile(r"([0-9a-f]{32})(?:-(\d{1,5}))?")
 
 Head = Mapping[str, Any]
+
+
+def is_content_hash(etag: str) -> bool:
+    """Servers in front of a plain filesystem make ETags from a file's time, or of zeros."""
+    return bool(_MD5_SHAPED.fullmatch(etag)) and not etag.startswith("0" * 32)
 
 
 def from_etag(file: File) -> Checksum | None:

@@ -20,9 +20,9 @@ from botocore.httpsession import get_cert_path
 from botocore.parsers import ResponseParserFactory
 from botocore.utils import get_environ_proxies
 
-from ..contract.errors import BadRequest
-from .connections import CONNECT_SECONDS, STALL_SECONDS, Answer, Connections
-from .s3_signing import Pattern
+from ...contract.errors import BadRequest
+from ..connections import CONNECT_SECONDS, STALL_SECONDS, Answer, Connections
+from .signing import Pattern
 
 if TYPE_CHECKING:
     from botocore.credentials import ReadOnlyCredentials
@@ -64,6 +64,13 @@ class Access:
         """Whether the store has answered as only one in the same rack does."""
         return bool(self._connections and self._connections.quickest_answer < _NEAR_SECONDS)
 
+    @property
+    def identity(self) -> str:
+        if not (found := self._session.get_credentials()) or not self.credentials:
+            return "none: no credentials were found"
+        profile = f", profile {self._session.profile}" if self._session.profile else ""
+        return f"the access key …{str(self.credentials.access_key)[-4:]} ({found.method}{profile})"
+
     def is_outdated(self) -> bool:
         return _credentials(_session()) != self.credentials
 
@@ -82,6 +89,10 @@ def custom_endpoint(named: str | None) -> str | None:
         raise BadRequest(f"the AWS settings are not valid: {error}") from None
     parts = urllib3.util.parse_url(url)._replace(auth=None)
     return None if (parts.host or "").endswith(_AWS_DOMAINS) else parts.url.rstrip("/")
+
+
+def configured_region() -> str | None:
+    return os.environ.get("AWS_REGION") or _session().get_config_variable("region")
 
 
 def connect(bucket: str, endpoint: str | None, region: str | None) -> Access:

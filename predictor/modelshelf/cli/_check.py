@@ -1,0 +1,78 @@
+"""The command that explains a source."""
+
+import logging
+import os
+import sys
+from argparse import Namespace
+
+from modelshelf_sidecar.config import one_setting
+from modelshelf_sidecar.contract.errors import error_for
+from modelshelf_sidecar.contract.locations import parse_location
+from modelshelf_sidecar.contract.sizes import format_size
+from modelshelf_sidecar.diagnosis.report import Finding, ModelFound, Report
+from modelshelf_sidecar.selection import Selection, parse_patterns
+
+from . import _show
+
+
+def check(arguments: Namespace) -> None:
+    """say what is at a source and what is wrong with it, with no sidecar and no download"""
+    logging.getLogger().addHandler(logging.NullHandler())  # The libraries would log signed URLs.
+    from modelshelf_sidecar.diagnosis.place import (
+        diagnose,
+    )  # Imported late, for the other commands.
+
+    report = diagnose(
+        parse_location(arguments.source),
+        one_setting("name_depth", vars(arguments), os.environ) or 1,
+        one_setting("ready_file", vars(arguments), os.environ),
+        Selection(parse_patterns(arguments.include), parse_patterns(arguments.exclude)),
+    )
+    _show.answer(arguments, report, "\n\n".join(filter(None, _sections(report))))
+    if codes := [found["code"] for found in report["findings"] if found["code"]]:
+        sys.stdout.flush()
+        arguments.json = False  # The answer says it all.
+        raise error_for(codes[0], f"found {len(codes):,} problem{'s' * (len(codes) > 1)}")
+
+
+def _sections(report: Report) -> list[str]:
+    address, models = report["address"], report["models"]
+    holds = {
+        "a repository": f"a repository of {len(models) + report['unexamined']:,} model(s): "
+        f"serve it with --models {address}",
+        "one model": f"one model, too low for --models: serve it with --model NAME={address}",
+        None: None,
+    }
+    facts = {
+        "address": address,
+        "read as": report["read_as"],
+        "endpoint": report["endpoint"],
+        "proxy": report["proxy"],
+        "identity": report["identity"],
+        "holds": holds[report["holds"]],
+    }
+    heading = ["NAME", "LATEST", "VERSIONS", "FORMAT", "SIZE", "FILES"]
+    more = f"\n… and {report['unexamined']:,} more: check any of them by its own address"
+    return [
+        _show.table([[name, _show.one_line(fact)] for name, fact in facts.items() if fact]),
+        _show.table([heading, *map(_row, models)]) + more * bool(report["unexamined"])
+        if models
+        else "",
+        "\n".join(map(_finding, report["findings"])) or "nothing is off",
+    ]
+
+
+def _row(model: ModelFound) -> list[str]:
+    numbers = [str(found["version"]) for found in model["versions"]]
+    listed = ",".join(numbers if len(numbers) <= 5 else ["…", *numbers[-4:]]) or "-"
+    latest = next((v for v in model["versions"] if v["version"] == model["latest"]), None)
+    if not (shown := latest or next(reversed(model["versions"]), None)):
+        return [model["name"], "-", listed, "-", "-", "-"]
+    size = "unknown" if shown["bytes"] is None else format_size(shown["bytes"])
+    serves = str(model["latest"]) if latest else "-"
+    return [model["name"], serves, listed, shown["format"] or "-", size, f"{shown['files']:,}"]
+
+
+def _finding(found: Finding) -> str:
+    about = f"{found['model']}: " if found["model"] else ""
+    return f"{'problem' if found['code'] else 'warning'}: {about}{_show.one_line(found['message'])}"

@@ -1,0 +1,1 @@
+"""Tar and zip files, which are never trusted."""

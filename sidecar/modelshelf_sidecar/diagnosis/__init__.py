@@ -1,0 +1,1 @@
+"""`modelshelf check`: what is at a source and what is off, found without fetching weights."""

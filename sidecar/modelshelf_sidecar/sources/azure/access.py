@@ -1,0 +1,106 @@
+"""The usual Azure settings, turned into a client and into signed reads."""
+
+import os
+import threading
+import time
+from datetime import UTC, datetime, timedelta
+from typing import Any
+from urllib.parse import quote
+
+from azure.core.credentials import AccessToken
+from azure.core.exceptions import ClientAuthenticationError
+from azure.identity import DefaultAzureCredential
+from azure.storage.blob import ContainerClient, generate_container_sas
+
+from ...contract.errors import BadRequest
+from .. import web
+from ..connections import CONNECT_SECONDS, STALL_SECONDS
+
+_SCOPE = "https://storage.azure.com/.default"
+_RENEWAL_SECONDS = 300
+
+
+class _Tokens:
+    """Keeps a token until it is due, since some credentials run a program for each."""
+
+    def __init__(self) -> None:
+        self._credential = DefaultAzureCredential()
+        self._token, self._lock = AccessToken("", 0), threading.Lock()
+
+    def get_token(self, *_: str, **__: object) -> AccessToken:
+        with self._lock:
+            if self._token.expires_on < time.time() + _RENEWAL_SECONDS:
+                self._token = self._credential.get_token(_SCOPE)
+            return self._token
+
+
+class Session:
+    def __init__(self, container: str) -> None:
+        self.client, self._tokens = _client(container), None
+        self._key: str | None = getattr(self.client.credential, "account_key", None)
+        self._url, _, self._sas = self.client.url.partition("?")
+        self.identity = "the account's key" if self._key else "a SAS token"
+        self.is_anonymous = False
+        if not (self._key or self._sas):
+            try:
+                (tokens := _Tokens()).get_token()
+            except (ClientAuthenticationError, ValueError) as error:
+                if os.environ.get("AZURE_CLIENT_ID"):  # An identity was meant, and has failed.
+                    raise ClientAuthenticationError(str(error)) from None
+                self.identity, self.is_anonymous = "none: no credentials were found", True
+            else:
+                self.client, self._tokens = _client(container, tokens), tokens
+                self.identity = "an Entra ID token, from DefaultAzureCredential"
+
+    def request(self, key: str, address: str) -> web.Request:
+        sas, headers = self._sas, {"x-ms-version": self.client.api_version}
+        if self._key:
+            sas = generate_container_sas(
+                str(self.client.account_name),
+                self.client.container_name,
+                self._key,
+                permission="r",
+                expiry=datetime.now(UTC) + timedelta(hours=1),
+            )
+        elif self._tokens:
+            headers["Authorization"] = f"Bearer {self._tokens.get_token().token}"
+        return web.Request(f"{self._url}/{quote(key)}?{sas}".removesuffix("?"), address, headers)
+
+
+def endpoint(container: str) -> str:
+    """The account's address. It looks for no credentials."""
+    return _client(container).url.partition("?")[0].rpartition("/")[0]
+
+
+def _client(container: str, tokens: _Tokens | None = None) -> ContainerClient:
+    options: dict[str, Any] = {
+        "retry_total": 0,
+        "connection_timeout": CONNECT_SECONDS,
+        "read_timeout": STALL_SECONDS,
+        # The library's own may be newer than Azurite knows, or a region.
+        "api_version": "2021-08-06",
+    }
+    account, url = _setting("ACCOUNT", "ACCOUNT_NAME"), _setting("SERVICE_ENDPOINT", "ENDPOINT")
+    key, sas = _setting("KEY", "ACCOUNT_KEY", "ACCESS_KEY"), _setting("SAS_TOKEN", "SAS_KEY")
+    try:
+        if connection := _setting("CONNECTION_STRING"):
+            return ContainerClient.from_connection_string(connection, container, tokens, **options)
+        if account or url:
+            url = url or f"https://{account}.blob.core.windows.net"
+            keyed = {"account_name": account, "account_key": key} if account and key else key
+            return ContainerClient(url, container, tokens or keyed or sas or None, **options)
+    except (ValueError, TypeError):  # Its text may quote a secret.
+        raise BadRequest(
+            "the AZURE_STORAGE_ variables are not valid: copy the connection string or the "
+            "account's name again, and use https:// with an Entra ID identity"
+        ) from None
+    raise BadRequest(
+        f"az://{container} names no storage account: "
+        "set AZURE_STORAGE_ACCOUNT, or AZURE_STORAGE_CONNECTION_STRING"
+    )
+
+
+def _setting(*names: str) -> str:
+    """The Azure CLI, Terraform and the fsspec libraries each have their own names."""
+    values = (os.environ.get(f"AZURE_STORAGE_{name}", "").strip() for name in names)
+    return next(filter(None, values), "")

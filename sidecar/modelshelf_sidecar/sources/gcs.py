@@ -1,0 +1,176 @@
+"""Google Cloud Storage. Google's library signs in and lists, and `web` reads."""
+
+import base64
+import os
+import threading
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from functools import partial
+from urllib.parse import quote
+
+import google.auth
+import requests
+from google.api_core.exceptions import GoogleAPICallError
+from google.auth.credentials import AnonymousCredentials, Credentials
+from google.auth.exceptions import DefaultCredentialsError, GoogleAuthError, TransportError
+from google.auth.transport.requests import Request
+from google.cloud import storage
+
+from ..contract.errors import UpstreamDenied, UpstreamError
+from ..contract.locations import BucketLocation
+from ..hashing import Method
+from . import web
+from .base import Access, Checksum, Facts, File, Folder
+from .bucket import Page, SignedIn
+from .connections import CONNECT_SECONDS, STALL_SECONDS
+from .faults import changed, check_span, refusal, silence
+
+_SCOPES = ["https://www.googleapis.com/auth/devstorage.read_only"]
+_FIELDS = "items(name,size,generation,crc32c,md5Hash,contentEncoding),prefixes,nextPageToken"
+_ONE_TRY = {"timeout": (CONNECT_SECONDS, STALL_SECONDS), "retry": None}
+
+
+class _Session:
+    def __init__(self, emulator: str | None) -> None:
+        # Else the library asks about the bucket itself for its traces, which a reader may not.
+        os.environ.setdefault("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
+        self.credentials = _credentials(emulator)
+        self.is_anonymous = isinstance(self.credentials, AnonymousCredentials)
+        options = {"api_endpoint": emulator} if emulator else None
+        self.client = storage.Client(None, self.credentials, client_options=options)
+        self._renewing = threading.Lock()
+
+    def authorization(self, url: str) -> dict[str, str]:
+        headers: dict[str, str] = {}
+        with self._renewing:
+            self.credentials.before_request(
+                partial(Request(), timeout=STALL_SECONDS), "GET", url, headers
+            )
+        return headers
+
+
+class GcsBucket(SignedIn[_Session]):
+    """A file's tag is its generation, its CRC32C and its MD5."""
+
+    def __init__(self, name: str) -> None:
+        emulator = os.environ.get("STORAGE_EMULATOR_HOST", "").strip().rstrip("/")
+        self._emulator = (
+            (emulator if "://" in emulator else f"http://{emulator}") if emulator else None
+        )
+        identity = str(BucketLocation("gs", name, endpoint=self._emulator))
+        super().__init__(BucketLocation("gs", name), identity)
+
+    def get(self, file: File, start: int, end: int) -> Generator[memoryview, None, None]:
+        address, generation = self.address(file.path), file.tag.partition(" ")[0]
+        # Else GCS inflates what was stored as gzip, and leaves no way to tell if it is whole.
+        headers = {"Accept-Encoding": "gzip"} if not file.is_sized else web.range_header(start, end)
+
+        def request(session: _Session) -> web.Request:
+            place = f"b/{self._name}/o/{quote(file.path, safe='')}"
+            query = f"alt=media&ifGenerationMatch={generation}"
+            url = f"{session.client.api_endpoint}/download/storage/v1/{place}?{query}"
+            return web.Request(url, address, session.authorization(url))
+
+        with web.get(self._request("read", file.path, request), headers) as (answer, _):
+            if answer.status not in (200, 206):
+                raise self._refusal("read", file.path, answer.status)
+            if answer.headers.get("x-goog-generation", generation) != generation:
+                raise changed(address)
+            if file.is_sized:
+                check_span(answer, file, start, end, address)
+            pieces = answer.body(web.piece_size(file.size))
+            yield from pieces if file.is_sized else web.inflated(pieces, address)
+
+    def listed_checksum(self, file: File) -> Checksum | None:
+        crc = file.tag.split(" ")[1]
+        return Checksum(Method("crc32c"), crc, "GCS checksum", certain=True) if crc else None
+
+    def facts(self) -> Facts:
+        session = self._request("sign in to", "", lambda session: session)
+        account = getattr(session.credentials, "service_account_email", None)
+        identity = (
+            f"the service account {account}" if account else "Application Default Credentials"
+        )
+        endpoint = session.client.api_endpoint
+        return Facts(
+            f"the bucket {self._name} on Google Cloud Storage",
+            endpoint,
+            "none: no credentials were found" if session.is_anonymous else identity,
+            web.proxy_for(endpoint),
+        )
+
+    def _content_hash(self, file: File) -> str | None:
+        _, crc, md5 = file.tag.split(" ")
+        return crc + md5 if md5 else None
+
+    def _page(self, prefix: str, delimiter: str, token: str | None) -> Page:
+        def ask(session: _Session) -> Page:
+            listing = session.client.list_blobs(
+                self._name,
+                prefix=prefix,
+                delimiter=delimiter or None,
+                page_token=token,
+                fields=_FIELDS,
+                **_ONE_TRY,
+            )
+            files = list(map(_file, page := next(listing.pages)))
+            return Page([*map(Folder, page.prefixes), *files], listing.next_page_token)
+
+        return self._request("list", prefix, ask)
+
+    def _head(self, key: str) -> File | None:
+        def ask(session: _Session) -> File | None:
+            blob = session.client.bucket(self._name).get_blob(key, **_ONE_TRY)
+            return blob and _file(blob)
+
+        return self._request("read", key, ask)
+
+    def _connect(self) -> _Session:
+        return _Session(self._emulator)
+
+    @contextmanager
+    def _explained(self, verb: str, key: str) -> Iterator[None]:
+        what = f"cannot {verb} {self.address(key)}"
+        try:
+            yield
+        except GoogleAPICallError as error:
+            raise self._refusal(verb, key, int(error.code or 500)) from None
+        except (requests.RequestException, TransportError) as error:
+            raise silence(what, self.identity, error) from None
+        except GoogleAuthError as error:
+            raise UpstreamDenied(
+                f"{what}: {error.args[0]!s:.300}; check GOOGLE_APPLICATION_CREDENTIALS, "
+                "or run `gcloud auth application-default login`"
+            ) from None
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            raise UpstreamError(f"{what}: the answer is not GCS's; check the endpoint") from None
+
+    def _refusal(self, verb: str, key: str, status: int) -> UpstreamError:
+        right = "storage.objects.list" if verb == "list" else "storage.objects.get"
+        return refusal(
+            f"cannot {verb} {self.address(key)}: GCS answered {status}",
+            status,
+            "no Google credentials were found, so set GOOGLE_APPLICATION_CREDENTIALS"
+            if self._access and self._access.is_anonymous
+            else f"check that the credentials are current and have {right} there",
+            "check the bucket's name, and that it does not bill the requester",
+        )
+
+
+def _credentials(emulator: str | None) -> Credentials:
+    named = os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")
+    try:
+        if named or not emulator:
+            found: Credentials = google.auth.default(_SCOPES)[0]
+            return found
+    except DefaultCredentialsError:
+        if named:
+            raise
+    return AnonymousCredentials()
+
+
+def _file(blob: storage.Blob) -> File:
+    if blob.content_encoding == "gzip" and blob.size:  # as `gcloud storage cp -Z` stores it
+        return File(blob.name, 0, f"{blob.generation}  ", Access.UNSIZED)
+    crc, md5 = (base64.b64decode(hashed or "").hex() for hashed in (blob.crc32c, blob.md5_hash))
+    return File(blob.name, int(blob.size), f"{blob.generation} {crc} {md5}")

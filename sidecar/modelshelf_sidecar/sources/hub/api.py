@@ -1,0 +1,167 @@
+"""The three requests that we make of the Hub, and what their failures mean."""
+
+import os
+import re
+from collections.abc import Generator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import quote, urljoin
+
+import msgspec
+
+from ...contract.errors import BadRequest, InvalidModel, UpstreamDenied, UpstreamError
+from ...contract.locations import HubLocation, WebLocation, origin_of, parse_location
+from .. import web
+from ..base import MAX_FILES, File
+from ..connections import STALL_SECONDS, Answer
+from ..faults import check_span, refusal
+from ..retry import retrying
+from ..tally import count_listing
+
+T = TypeVar("T")
+
+_MAX_ANSWER_BYTES = 64 << 20
+_MAX_PAGES = 10_000
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_HASH = re.compile(r"git:[0-9a-f]{40}|sha256:[0-9a-f]{64}")
+_NEXT_PAGE = re.compile(r'<([^>]+)>;\s*rel="?next')
+
+
+class _Info(msgspec.Struct):
+    sha: str
+
+
+class _Stored(msgspec.Struct):
+    oid: str
+    size: int
+
+
+class _Entry(msgspec.Struct):
+    type: str
+    path: str
+    oid: str = ""
+    size: int = 0
+    lfs: _Stored | None = None
+
+
+class Repo:
+    """A file's tag is the hash of its content."""
+
+    def __init__(self, location: HubLocation) -> None:
+        self._location = location
+        self.endpoint = _endpoint()
+
+    def commit(self) -> str:
+        """Where the revision is now. Raises Gone if there is no such repo or revision."""
+        if _COMMIT.fullmatch(revision := self._location.revision):
+            return revision
+        url = self._api(f"revision/{quote(revision, safe='')}")
+        return retrying(partial(self._json, url, _Info))[0].sha
+
+    def files(self, commit: str) -> list[File]:
+        url: str | None = self._api(f"tree/{quote(commit, safe='')}?recursive=true")
+        files: list[File] = []
+        for _ in range(_MAX_PAGES):
+            if not url or len(files) > MAX_FILES:
+                break
+            entries, url = retrying(partial(self._json, url, list[_Entry]))
+            files += (self._file(entry, commit) for entry in entries if entry.type == "file")
+        if url:
+            raise InvalidModel(
+                f"{self._location} has over {MAX_FILES:,} files, the most that a model may have"
+            )
+        return files
+
+    def get(self, file: File, start: int, end: int) -> Generator[memoryview, None, None]:
+        repo, address = self._location.repo, f"{file.path!r} of {self._location}"
+        url = f"{self.endpoint}/{repo}/resolve/{quote(file.commit)}/{quote(file.path)}"
+        request, headers = self._request(url, address), web.range_header(start, end)
+        with web.get(request, headers, shortcut=True) as (answer, _):
+            self._check_status(answer, address)
+            check_span(answer, file, start, end, address)
+            yield from answer.body(web.piece_size(file.size))
+
+    def _api(self, rest: str) -> str:
+        return f"{self.endpoint}/api/models/{self._location.repo}/{rest}"
+
+    def _request(self, url: str, address: str) -> web.Request:
+        secret, _ = token()
+        ours = secret and origin_of(url) == origin_of(self.endpoint)  # A next page may be anywhere.
+        stall = os.environ.get("HF_HUB_DOWNLOAD_TIMEOUT", "").strip()
+        return web.Request(
+            url,
+            address,
+            {"Authorization": f"Bearer {secret}"} if ours else {},
+            int(stall) if re.fullmatch("[1-9][0-9]{0,5}", stall) else STALL_SECONDS,
+        )
+
+    def _json(self, url: str, shape: type[T]) -> tuple[T, str | None]:
+        """Also gives the next page's address."""
+        count_listing()
+        with web.get(self._request(url, str(self._location)), {}) as (answer, reached):
+            self._check_status(answer, str(self._location))
+            body = bytearray()
+            for piece in answer.body(web.PIECE_BYTES):
+                body += piece
+                if len(body) > _MAX_ANSWER_BYTES:
+                    break
+        link = _NEXT_PAGE.search(answer.headers.get("link", ""))
+        try:
+            return msgspec.json.decode(body, type=shape), link and urljoin(reached, link[1])
+        except (msgspec.DecodeError, ValueError):
+            raise self._not_the_hub() from None
+
+    def _file(self, entry: _Entry, commit: str) -> File:
+        tag = f"sha256:{entry.lfs.oid}" if entry.lfs else f"git:{entry.oid}"
+        if not _HASH.fullmatch(tag):  # The Hub hides a gated repo's hashes behind asterisks.
+            raise self._gated() if "*" in tag else self._not_the_hub()
+        return File(entry.path, (entry.lfs or entry).size, tag, commit=commit)
+
+    def _check_status(self, answer: Answer, address: str) -> None:
+        if answer.status in (200, 206):
+            return
+        code = answer.headers.get("x-error-code", "")
+        what = f"cannot read {address}: the Hub answered {answer.status} {code:.64}".rstrip()
+        if code == "GatedRepo":
+            raise self._gated()
+        raise refusal(
+            what,
+            answer.status,
+            "check the repo's name, and that the token is current and may read it"
+            if token()[0]
+            else "check the repo's name, and set HF_TOKEN if it is private",
+            "check the address and HF_ENDPOINT",
+        )
+
+    def _gated(self) -> UpstreamDenied:
+        return UpstreamDenied(
+            f"{self._location} is gated: ask for access at {self.endpoint}/{self._location.repo}, "
+            "and set HF_TOKEN to a token of that account which may read gated repos"
+        )
+
+    def _not_the_hub(self) -> UpstreamError:
+        return UpstreamError(f"{self.endpoint} does not answer as the Hub: check HF_ENDPOINT")
+
+
+def token() -> tuple[str, str]:
+    """And where it is from. Read at each request, so that a new one needs no restart."""
+    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    home = os.environ.get("HF_HOME") or f"{cache}/huggingface"
+    found, origin = os.environ.get("HF_TOKEN", "").strip(), "HF_TOKEN"
+    if not found:
+        origin = os.path.expanduser(os.environ.get("HF_TOKEN_PATH") or f"{home}/token")
+        with suppress(OSError):
+            found = Path(origin).read_text("utf-8-sig", "replace").strip()
+    if not re.fullmatch("[!-~]*", found):
+        raise UpstreamDenied(f"{origin} does not hold one token: copy it again")
+    return found, origin
+
+
+def _endpoint() -> str:
+    named = os.environ.get("HF_ENDPOINT", "").strip() or "https://huggingface.co"
+    with suppress(BadRequest):
+        if isinstance(place := parse_location(named), WebLocation):
+            return (place.origin + place.path).rstrip("/")
+    raise BadRequest("HF_ENDPOINT is not a web address: write it like https://huggingface.co")

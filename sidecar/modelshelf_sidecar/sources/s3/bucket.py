@@ -1,0 +1,215 @@
+"""The three S3 requests that we make, and what their failures mean."""
+
+import re
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import botocore.exceptions
+import urllib3
+from botocore.parsers import ResponseParserError
+from botocore.utils import get_environ_proxies
+
+from ...contract.errors import UpstreamDenied, UpstreamError
+from ...contract.locations import BucketLocation, origin_of
+from ..base import Checksum, Facts, File, Folder, Interrupted
+from ..bucket import Page, SignedIn
+from ..connections import Answer, NoAnswer
+from ..faults import Silence, changed, check_span, refusal, silence
+from ..retry import retrying
+from ..web import PIECE_BYTES, piece_size, range_header
+from . import checksums
+from .access import Access, configured_region, connect, custom_endpoint
+
+T = TypeVar("T")
+
+_ERROR_CODE = re.compile(rb"<Code>(\w{1,64})</Code>")
+_BAD_CREDENTIALS = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired", "InvalidTokenId"}
+_NETWORK_FAULTS = (
+    botocore.exceptions.ConnectionError,
+    botocore.exceptions.HTTPClientError,
+    botocore.exceptions.IncompleteReadError,
+    ResponseParserError,
+    urllib3.exceptions.HTTPError,
+    NoAnswer,
+)
+
+
+class S3Bucket(SignedIn[Access]):
+    def __init__(self, name: str, endpoint: str | None) -> None:
+        identity = str(BucketLocation("s3", name, endpoint=custom_endpoint(endpoint)))
+        super().__init__(BucketLocation("s3", name, endpoint=endpoint), identity)
+        self._own_tls = (custom_endpoint(endpoint) or "").startswith("https:")
+        self._region: str | None = None
+        self._anonymous = False
+
+    @property
+    def prefers_few_reads(self) -> bool:
+        """AWS limits each connection, and so does distance. Else decrypting is the limit."""
+        return self._own_tls and bool(self._access and self._access.is_near)
+
+    def get(self, file: File, start: int, end: int) -> Generator[memoryview, None, None]:
+        headers = range_header(start, end)
+        if file.tag and file.tag.isprintable() and not file.tag.startswith("W/"):
+            headers["If-Match"] = f'"{file.tag}"'
+        if (piece := piece_size(file.size)) == PIECE_BYTES and self.prefers_few_reads:
+            piece *= 2
+
+        def ask(access: Access) -> Answer:
+            stack.close()
+            answer = stack.enter_context(access.get(file.path, headers))
+            self._check(answer, file, start, end, access)
+            return answer
+
+        with self._explained("read", file.path), ExitStack() as stack:
+            # Content-Encoding is part of the object: the listed size is that of the stored bytes.
+            yield from self._request("read", file.path, ask).body(piece)
+
+    def listed_checksum(self, file: File) -> Checksum | None:
+        return checksums.from_etag(file)
+
+    def checksum(self, file: File) -> Checksum | None:
+        def describe(**options: Any) -> Mapping[str, Any]:
+            found = retrying(partial(self._describe, file.path, **options))
+            if _unquoted(found.get("ETag", "")) != file.tag:
+                raise changed(self.address(file.path))
+            return found
+
+        return checksums.from_head(
+            file, describe(ChecksumMode="ENABLED"), lambda: describe(PartNumber=1)["ContentLength"]
+        )
+
+    def facts(self) -> Facts:
+        access, named = self._request("sign in to", "", lambda access: access), configured_region()
+        endpoint = origin_of(access.client.meta.endpoint_url)
+        region = access.client.meta.region_name.replace("aws-global", "us-east-1")
+        elsewhere = (
+            f"the bucket is in {region}, and the settings say {named or 'no region'}: "
+            f"set AWS_REGION={region}, which spares a redirect at each start"
+        )
+        return Facts(
+            f"the bucket {self._name} on S3",
+            f"{endpoint}, region {region}",
+            access.identity,
+            get_environ_proxies(endpoint).get(endpoint.partition(":")[0]),
+            elsewhere if self._region and self._region != named else None,
+        )
+
+    def _content_hash(self, file: File) -> str | None:
+        return file.tag if checksums.is_content_hash(file.tag) else None
+
+    def _page(self, prefix: str, delimiter: str, token: str | None) -> Page:
+        optional = {"Delimiter": delimiter, "ContinuationToken": token}
+        query: dict[str, Any] = {name: value for name, value in optional.items() if value}
+
+        def ask(access: Access) -> Page:
+            page = access.client.list_objects_v2(Bucket=self._name, Prefix=prefix, **query)
+            self._note_region(access, page["ResponseMetadata"]["HTTPHeaders"])
+            if lacking := _lacking(page):
+                raise UpstreamError(
+                    f"{self.identity} does not answer as S3, as its listing has no {lacking}: "
+                    "check the endpoint"
+                )
+            folders = [Folder(folder["Prefix"]) for folder in page.get("CommonPrefixes", ())]
+            files = [
+                File(item["Key"], item["Size"], _unquoted(item.get("ETag", "")))
+                for item in page.get("Contents", ())
+            ]
+            following = page["NextContinuationToken"] if page["IsTruncated"] else None
+            return Page([*folders, *files], following)
+
+        return self._request("list", prefix, ask)
+
+    def _head(self, key: str) -> File:
+        found = self._describe(key)
+        return File(key, found["ContentLength"], _unquoted(found.get("ETag", "")))
+
+    def _describe(self, key: str, **options: Any) -> Mapping[str, Any]:
+        return self._request(
+            "read", key, lambda a: a.client.head_object(Bucket=self._name, Key=key, **options)
+        )
+
+    def _check(self, answer: Answer, file: File, start: int, end: int, access: Access) -> None:
+        status, headers = answer.status, answer.headers
+        if status not in (200, 206):
+            if self._note_region(access, headers):
+                raise Interrupted(f"{self.identity} keeps naming another region: set AWS_REGION")
+            code = _ERROR_CODE.search(answer.start_of_body())
+            raise self._refusal("read", file.path, status, code[1].decode() if code else "")
+        if _unquoted(headers.get("etag", file.tag)) != file.tag:  # Some servers ignore If-Match.
+            raise changed(self.address(file.path))
+        check_span(answer, file, start, end, self.address(file.path))
+
+    def _request(self, verb: str, key: str, send: Callable[[Access], T]) -> T:
+        try:
+            return super()._request(verb, key, send)
+        except Silence:
+            if access := self._access:  # If a connection had gone stale, so have the idle ones.
+                access.client.close()
+            raise
+
+    def _connect(self) -> Access:
+        access = connect(self._name, self._location.endpoint, self._region)
+        self._anonymous = access.credentials is None
+        return access
+
+    def _is_outdated(self, access: Access) -> bool:
+        """boto renews credentials that say when they expire, but not a rewritten file of keys."""
+        return access.is_outdated()
+
+    def _note_region(self, access: Access, headers: Mapping[str, str]) -> bool:
+        """boto follows a bucket to its region for its own requests, but not for signed URLs."""
+        region = headers.get("x-amz-bucket-region")
+        signing_for = access.client.meta.region_name.replace("aws-global", "us-east-1")
+        if not region or region == signing_for:
+            return False
+        self._region = region
+        self._disconnect(access)
+        return True
+
+    @contextmanager
+    def _explained(self, verb: str, key: str) -> Iterator[None]:
+        try:
+            yield
+        except botocore.exceptions.ClientError as error:
+            status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+            code = error.response.get("Error", {}).get("Code", "")
+            if error.operation_name not in ("ListObjectsV2", "HeadObject"):
+                raise UpstreamDenied(f"cannot get AWS credentials: {error}") from None
+            raise self._refusal(verb, key, status, code) from None
+        except _NETWORK_FAULTS as error:
+            what = f"cannot {verb} {self.address(key)}"
+            raise silence(what, self.identity, error, "AWS_CA_BUNDLE") from None
+        except (botocore.exceptions.BotoCoreError, OSError, RuntimeError) as error:
+            # RuntimeError is how boto says that renewed credentials had expired already.
+            raise UpstreamDenied(
+                f"cannot {verb} {self.address(key)}: {error}; check the AWS settings"
+            ) from None
+
+    def _refusal(self, verb: str, key: str, status: int, code: str) -> UpstreamError:
+        what = f"cannot {verb} {self.address(key)}: S3 answered {status} {code:.64}".rstrip()
+        if code in ("SignatureDoesNotMatch", "InvalidAccessKeyId"):
+            return UpstreamDenied(f"{what}; check the access key and its secret")
+        right = "s3:ListBucket" if verb == "list" else "s3:GetObject"
+        return refusal(
+            what,
+            403 if code in _BAD_CREDENTIALS else 408 if code == "RequestTimeout" else status,
+            "no AWS credentials were found, so set some"
+            if self._anonymous
+            else f"check that the credentials are current and have {right} there",
+            "check the endpoint and the region",
+        )
+
+
+def _lacking(page: Mapping[str, Any]) -> str | None:
+    needed = ["NextContinuationToken" if page.get("IsTruncated") else "IsTruncated"]
+    missing = [name for name in needed if name not in page]
+    for item in page.get("Contents", ()):
+        fields = ("Key", "Size", "ETag") if item.get("Size") else ("Key", "Size")
+        missing += [name for name in fields if name not in item]
+    return missing[0] if missing else None
+
+
+def _unquoted(etag: str) -> str:
+    return etag.replace('"', "")

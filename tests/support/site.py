@@ -1,0 +1,139 @@
+"""Web servers in a thread: one with a chosen lack of manners, and a stand-in for the Hub."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+from .relay import Request
+
+
+class Site(ThreadingHTTPServer):
+    """It has one file, and no HEAD."""
+
+    request_queue_size = 256
+
+    def __init__(self, data=b"", tls=None):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
+        self.data, self.requests, self.headers = data, [], {}
+        self.has_ranges, self.has_etag, self.framing = True, True, "length"
+        self.cuts = 0  # how many of the next whole bodies end halfway
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def answer(self, request):
+        return self.file(request, self.data)
+
+    def file(self, request, data):
+        etag = {"ETag": f'"{hashlib.md5(data).hexdigest()}"'} if self.has_etag else {}
+        if not (self.has_ranges and "Range" in request.headers):
+            return 200, etag | self.headers, data
+        end = min(int(request.headers["Range"].rpartition("-")[2]) + 1, len(data))
+        span = {"Content-Range": f"bytes {request.start}-{end - 1}/{len(data)}"}
+        return 206, etag | span | self.headers, data[request.start : end]
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        """A sidecar hangs up on a body that it does not want."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        site, request = self.server, Request(self.command, self.path, dict(self.headers))
+        site.requests.append(request)
+        status, headers, body = site.answer(request)
+        framing = {
+            "length": {"Content-Length": len(body)},
+            "chunks": {"Transfer-Encoding": "chunked"},
+            "close": {"Connection": "close"},
+        }
+        self.send_response_only(status)
+        for name, value in (headers | framing[site.framing]).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if site.framing == "chunks":
+            body = (b"%x\r\n%s\r\n" % (len(body), body) if body else b"") + b"0\r\n\r\n"
+        if site.cuts and "Range" not in request.headers:
+            site.cuts -= 1
+            body, self.close_connection = body[: len(body) // 2], True
+        self.wfile.write(body)
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.do_GET()
+
+    def log_message(self, *_):
+        pass
+
+
+class Hub(Site):
+    """One repo. As on the Hub, large files lie on another host, behind a signed redirect."""
+
+    repo = "acme/m"
+    uri = f"hf://{repo}"
+
+    def __init__(self):
+        super().__init__()
+        self.storage = Site()
+        self.storage.answer = lambda r: self.file(r, self._large[urlsplit(r.target).path[1:]])
+        self.branches, self._commits, self._large = {}, {}, {}
+        self.page_size, self.gated_for_all_but = 1000, None
+
+    def put(self, files, branch="main"):
+        earlier = self._commits.get(self.branches.get(branch), {})
+        files = {p: d.encode() if isinstance(d, str) else d for p, d in (earlier | files).items()}
+        commit = self.branches[branch] = hashlib.sha1(b"%d" % len(self._commits)).hexdigest()
+        self._commits[commit] = {path: data for path, data in files.items() if data is not None}
+        return commit
+
+    def delete(self, *paths):
+        self.put(dict.fromkeys(paths))
+
+    def answer(self, request):
+        path, token = urlsplit(request.target).path, self.gated_for_all_but
+        is_shut_out = token and request.headers.get("Authorization") != f"Bearer {token}"
+        if f"/{self.repo}/" not in path:
+            return 401, {}, b""
+        kind, revision, *file = map(unquote, path.partition(f"/{self.repo}/")[2].split("/", 2))
+        if (commit := self.branches.get(revision, revision)) not in self._commits:
+            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+        if kind == "revision":
+            return 200, {}, json.dumps({"sha": commit}).encode()
+        if kind == "tree":
+            return self._tree(request, self._commits[commit], is_shut_out)
+        if is_shut_out:
+            return 401, {"X-Error-Code": "GatedRepo"}, b""
+        if len(data := self._commits[commit][file[0]]) < 1000:
+            return self.file(request, data)
+        self._large[name := hashlib.sha256(data).hexdigest()] = data
+        return 302, {"Location": f"{self.storage.url}/{name}?Signature=secret"}, b"Found"
+
+    def stop(self):
+        self.storage.stop()
+        super().stop()
+
+    def _tree(self, request, files, is_shut_out):
+        entries = [{"type": "directory", "path": p.split("/")[0]} for p in files if "/" in p]
+        for path, data in files.items():
+            oid = hashlib.sha1(b"blob %d\0%s" % (len(data), data)).hexdigest()
+            entries.append({"type": "file", "path": path, "size": len(data), "oid": oid})
+            if len(data) >= 1000:
+                oid = "*" * 64 if is_shut_out else hashlib.sha256(data).hexdigest()
+                entries[-1] |= {"oid": "0" * 40, "lfs": {"oid": oid, "size": len(data)}}
+        start = int(request.query.get("cursor", 0))
+        end, here = start + self.page_size, f"http://{request.headers['Host']}"
+        link = f'<{here}{urlsplit(request.target).path}?cursor={end}>; rel="next"'
+        return (
+            200,
+            {"Link": link} if end < len(entries) else {},
+            json.dumps(entries[start:end]).encode(),
+        )
