@@ -4,7 +4,7 @@ import socket
 import sys
 import threading
 from contextlib import suppress
-from datetime import datetime
+from datetime import UTC, datetime
 from urllib.parse import urlsplit
 
 import boto3
@@ -128,7 +128,9 @@ def presign(request):
     client = boto3.client("s3", "eu-north-1", config=config, **keys, **options)
     with pytest.MonkeyPatch.context() as patch:
         for signer in {"botocore.auth", "botocore.crt.auth"} & sys.modules.keys():
-            patch.setattr(f"{signer}.get_current_datetime", lambda: datetime(2025, 6, 1))
+            patch.setattr(
+                f"{signer}.get_current_datetime", lambda **_: datetime(2025, 6, 1, tzinfo=UTC)
+            )
         yield lambda key: client.generate_presigned_url("get_object", {"Bucket": "b-1", "Key": key})
 
 
@@ -145,3 +147,25 @@ def test_what_is_signed_in_another_way_is_left_to_boto(presign):
     url = urlsplit(presign("a b"))
 
     assert Pattern(presign, "another").target("a b") == f"{url.path}?{url.query}".removesuffix("?")
+
+
+def test_many_connections_share_one_lookup_and_pass_over_a_dead_address(
+    site, monkeypatch, background
+):
+    looked_up, real = [], socket.getaddrinfo
+
+    def look_up(host, *rest, **more):
+        if host != "models.example":
+            return real(host, *rest, **more)
+        looked_up.append(host)
+        return real("127.0.0.2", *rest, **more) + real("127.0.0.1", *rest, **more)
+
+    def status():
+        with connections.get("/", {}) as answer:
+            return answer.status
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    connections = Connections(f"http://models.example:{site.server_port}", None, None)
+
+    assert {asked.result() for asked in [background(status) for _ in range(32)]} == {200}
+    assert len(looked_up) == 1

@@ -21,6 +21,8 @@ from urllib.parse import unquote
 import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection, ProxyConfig
 
+from .dns import HostName
+
 CONNECT_SECONDS = 5
 STALL_SECONDS = 10
 
@@ -129,6 +131,7 @@ class Connections:
             self._proxy = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
             login = self._proxy.auth and unquote(self._proxy.auth)
             self._for_proxy = urllib3.make_headers(proxy_basic_auth=login)
+        self._first_host = HostName(_host_and_port(self._proxy or self._origin)[0])
         self._forwards = bool(proxy) and self._origin.scheme == "http"  # Else it is a tunnel.
         self._before_target = origin if self._forwards else ""
         self._headers = {"Host": self._origin.netloc or "", "User-Agent": "modelshelf"}
@@ -188,18 +191,31 @@ class Connections:
         self._sweeping.release()
 
     def _dial(self) -> socket.socket:
+        if self._proxy and self._proxy.scheme == "https":  # urllib3 checks that one by its host.
+            return self._dial_at(_host_and_port(self._proxy)[0])
+        if not (addresses := self._first_host.addresses()):
+            raise NoAnswer(f"the {'proxy' if self._proxy else 'host'}'s name is not known")
+        for address in addresses[:-1]:
+            with suppress(urllib3.exceptions.ConnectTimeoutError):  # or refused, or unreachable
+                return self._dial_at(address)
+        return self._dial_at(addresses[-1])
+
+    def _dial_at(self, address: str) -> socket.socket:
         origin, first = self._origin, self._proxy or self._origin
+        port = _host_and_port(first)[1]
         connection: HTTPConnection
         if "https" in (origin.scheme, first.scheme):
             connection = HTTPSConnection(
-                *_host_and_port(first),
+                address,
+                port,
+                server_hostname=None if self._proxy else _host_and_port(origin)[0],
                 timeout=CONNECT_SECONDS,
                 ssl_context=self._tls,
                 proxy=self._proxy,
                 proxy_config=self._proxy and ProxyConfig(self._tls, False, None, None),
             )
         else:
-            connection = HTTPConnection(*_host_and_port(first), timeout=CONNECT_SECONDS)
+            connection = HTTPConnection(address, port, timeout=CONNECT_SECONDS)
         if self._proxy and not self._forwards:
             connection.set_tunnel(*_host_and_port(origin), self._for_proxy, first.scheme or "http")
         try:

@@ -138,6 +138,8 @@ class GcsBucket(SignedIn[_Session]):
         except (requests.RequestException, TransportError) as error:
             raise silence(what, self.identity, error) from None
         except GoogleAuthError as error:
+            if self._access and self._access.is_anonymous:  # On a 401 it tries to renew even those.
+                raise self._refusal(verb, key, 401) from None
             raise UpstreamDenied(
                 f"{what}: {error.args[0]!s:.300}; check GOOGLE_APPLICATION_CREDENTIALS, "
                 "or run `gcloud auth application-default login`"
