@@ -32,7 +32,7 @@ UNPACKED |= {f"{folder}/{name}": CODE[name] for folder in ("code", "lib") for na
 
 
 def planned(archive, budget=1 << 40):
-    return plan(entries(io.BytesIO(archive)), budget)
+    return plan(entries(io.BytesIO(archive)), budget, lambda _: True)
 
 
 def test_every_kind_of_archive_in_every_place(serve, repository):
@@ -66,7 +66,11 @@ def test_every_kind_of_archive_in_every_place(serve, repository):
     sidecar.crash_and_restart()
     assert all(sidecar.load(name).json["hit"] for name in "abcdef")
     assert sidecar.client.stats()["disk"]["used"] == used
-    assert not sidecar.client.refresh("a")["changed"]
+    assert not any(sidecar.client.refresh(name)["changed"] for name in "abcdef")
+    assert sidecar.client.stats()["fetches"] == 0
+    (path / "w").unlink()
+    sidecar.client.refresh("f")
+    assert read(sidecar.path("f")) == UNPACKED
 
 
 def test_a_local_archive_is_only_read_and_is_followed(serve, tmp_path):
@@ -96,6 +100,7 @@ def test_a_refused_archive_leaves_nothing_and_evicts_nothing(serve, bucket, rela
         "long.zip": (422, zipped({"w": b"w", "x" * 300: b"x"})),
         "bomb.tgz": (507, tar(zeros)),
         "bomb.zip": (507, zipped(zeros)),
+        "fits-only-packed.tar": (507, tar({"w": content(2, 7 * MiB)}, "w")),
     }
     bucket.put(
         {name: data for name, (_, data) in archives.items()} | {"idle/w": content(1, 8 * MiB)}
@@ -211,6 +216,7 @@ def test_files_that_are_refused(archive, cause):
         (tar({"a/b/w": b"w"}), {"b/w"}),
         (tar({"a/w": b"w", "b/w": b"w"}), {"a/w", "b/w"}),
         (tar({"w": b"w"}), {"w"}),
+        (tar({"PKU/model.pt": zipped({"data.pkl": b"d"})}, "w"), {"model.pt"}),
         (tar({"w": b"w", "v": Link("./w", tarfile.LNKTYPE)}), {"v", "w"}),
         (zipped({"m\\sub\\w": b"w", "m\\v": b"v"}), {"sub/w", "v"}),
         (zipped({"MAR-INF/MANIFEST.json": b"{}"}), {"MAR-INF/MANIFEST.json"}),

@@ -7,7 +7,7 @@ import pytest
 from modelshelf_sidecar.contract.locations import parse_location
 from modelshelf_sidecar.diagnosis.place import diagnose
 from modelshelf_sidecar.selection import Selection
-from support.helpers import MiB, safetensors
+from support.helpers import MiB, safetensors, write
 from support.relay import Answer
 from support.sidecar import run
 
@@ -51,6 +51,10 @@ def test_what_is_off_in_a_repository(repository):
         "pointer": ({"1/w": "w", "2/pytorch_model.bin": POINTER}, "invalid_model", "git lfs pull"),
         "latest": ({"1/w": "w", "LATEST": "7"}, "invalid_model", "says '7', which is no version"),
         "held": ({"1/w": "w", "2/w": "w", "LATEST": "1"}, None, "holds it below version 2"),
+        "bin": ({"pytorch_model-00001-of-00002.bin": "w"}, "invalid_model", "00002-of-00002.bin"),
+        "deep": ({"1/export/saved_model.pb": "w"}, None, "move them up"),
+        "files": ({"a.tar.gz": "a", "b.tar.gz": "b"}, None, "If each is a model"),
+        "packed": ({"1/model.tar.gz": "w", "1/notes.txt": "n"}, None, "stays packed"),
         "team": ({"churn/1/model.onnx": "o"}, "invalid_model", "one level too high"),
     }
     repository.put(
@@ -59,7 +63,7 @@ def test_what_is_off_in_a_repository(repository):
     checked = run("check", repository.uri, "--json")
     findings = json.loads(checked.stdout)["findings"]
 
-    assert (checked.returncode, checked.stderr) == (5, "modelshelf: found 6 problems\n")
+    assert (checked.returncode, checked.stderr) == (5, "modelshelf: found 7 problems\n")
     assert [found["model"] for found in findings] == sorted(flaws)
     for found in findings:
         _, code, cause = flaws[found["model"]]
@@ -81,7 +85,7 @@ def test_addresses_at_the_wrong_level(repository):
         [],
     )
     assert f"The model is {team}/4711," in report(f"{team}/4711/2")["findings"][0]["message"]
-    assert report(f"{team}/4711/2/model.onnx")["holds"] == "one model"
+    assert "too low" in report(f"{team}/4711/2/model.onnx")["findings"][0]["message"]
     assert (
         f"Did you mean {team}?" in report(f"{repository.uri}/Teams/4711")["findings"][0]["message"]
     )
@@ -107,3 +111,10 @@ def test_a_wrong_region(bucket, relay):
     checked = run("check", bucket.uri, env={"AWS_REGION": "us-west-2"})
 
     assert "the bucket is in eu-north-1, and the settings say us-west-2" in checked.stdout
+
+
+def test_a_pattern_that_matches_nothing(tmp_path):
+    model = write(tmp_path, {"1/model.onnx": "o", "1/tokenizer.json": "{}"})
+    checked = run("check", model, "--include", "*.onnx", "--include", "tokenzier.json")
+
+    assert checked.stdout.count("matches no path") == checked.stdout.count("'tokenzier.json'") == 1

@@ -6,7 +6,7 @@ import pytest
 
 from modelshelf import BadRequest, Predictor
 from modelshelf_sidecar.config import load_settings
-from support.archives import tar
+from support.archives import Link, tar
 from support.helpers import content, read, write
 
 FILES = {"model.onnx": b"o", "model.pt": b"p", "data/train.csv": b"t", "data/vocab.json": b"v"}
@@ -19,8 +19,10 @@ def serving(serve, tmp_path, config):
 def test_one_source_makes_a_model_for_each_choice(serve, bucket, relay, tmp_path):
     sums = "".join(f"{hashlib.sha256(data).hexdigest()}  {name}\n" for name, data in FILES.items())
     bucket.put({f"m/1/{name}": data for name, data in (FILES | {"SHA256SUMS": sums}).items()})
-    bucket.put({"m/config.pbtxt": "", "m/train.log": "l", "packed.tgz": tar(FILES)})
+    junk = {"data/huge.csv": bytes(20 << 20), "log": Link("/var/log/x")}
+    bucket.put({"m/config.pbtxt": "", "m/train.log": "l", "packed.tgz": tar(FILES | junk)})
     config = f"""
+        disk_budget: 10MiB
         model:
           onnx: {{uri: {bucket.uri}/m, include: ["*.onnx", "**/*.json"], exclude: "*.log"}}
           lean: {{uri: {bucket.uri}/m, exclude: [./data/]}}
@@ -74,6 +76,7 @@ def test_what_a_local_model_excludes_makes_no_new_revision(tmp_path):
         ("{uri: a, includes: a}", "takes the keys uri, include and exclude"),
         ("{uri: a, include: a, Include: b}", "include is set twice"),
         ("{uri: a, include: '*.json, *.onnx'}", "looks like several patterns"),
+        ("{uri: a, exclude: '!logs'}", "starts with !"),
         ("{uri: a, include: *.json}", "put a pattern that starts with \\* in quotes"),
         ("a\ninclude: a", "belongs under one model's name"),
     ],

@@ -39,7 +39,7 @@ def admitted(revision: Revision, selection: Selection, ready_file: str | None) -
         except InvalidModel as cause:
             raise InvalidModel(f"{revision} {cause}") from None
         if selection and all(map(is_about_the_others, wanted)):
-            raise nothing_chosen(revision)
+            raise nothing_chosen(revision, min(revision.own_paths))
         revision = _keeping(revision, set(wanted))
     elif selection:
         revision = _keeping(revision, revision.own_paths)
@@ -57,18 +57,17 @@ def check_servable(revision: Revision) -> None:
 
 
 def check_complete(revision: Revision) -> None:
-    if missing := formats.missing_file(revision.own_paths):
-        raise revision.incomplete(f"{missing!r} is missing")
+    revision.check_names()
     if revision.is_in_place:  # Any other is checked once it is in the cache.
         with reading(revision.local_root):
             revision.check_contents(revision.local_root)
         _ = revision.local_path  # Worked out here, and not on the event loop.
 
 
-def nothing_chosen(revision: Revision) -> InvalidModel:
+def nothing_chosen(what: object, example: str) -> InvalidModel:
     return InvalidModel(
-        f"`include` and `exclude` leave no file of {revision}, which has "
-        f"{min(revision.own_paths)!r:.100} for one: give paths from inside the version's folder"
+        f"`include` and `exclude` leave no file of {what}, which has "
+        f"{example!r:.100} for one: give paths from inside the version's folder"
     )
 
 

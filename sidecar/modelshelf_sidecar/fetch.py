@@ -90,9 +90,10 @@ class Fetcher:
         await self._blobs.stop()
 
     async def _check_files(self, snapshot: Snapshot, revision: Revision) -> None:
+        paths = None if revision.archive else revision.paths
         if snapshot.folder is None:
             return
-        if await asyncio.to_thread(lacks_files, snapshot.folder, revision.paths):
+        if await asyncio.to_thread(lacks_files, snapshot.folder, paths):
             self._inventory.condemn(snapshot)
 
     async def _fetch_with_backoff(
@@ -130,7 +131,7 @@ class Fetcher:
         )
         if intake.may_grow:
             self._room.allow_for_growth(newcomer)
-        self._room.check_fits(newcomer)
+        self._room.check_fits(newcomer, besides=intake.least_growth)
         work = revision.size if revision.archive else to_fetch
         slots = self._small_slots if work <= SMALL_MODEL_BYTES else self._large_slots
 

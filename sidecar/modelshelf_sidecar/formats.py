@@ -31,11 +31,10 @@ _BY_SUFFIX = {
     ".pkl": "pickle",
     **dict.fromkeys(_ARCHIVES, "archive"),
 }
-_INDEXES = ".safetensors.index.json"
 _SUFFIXES = tuple(_BY_SUFFIX)
 _TRANSFORMERS_WEIGHTS = re.compile(r"(model|pytorch_model)\b.*\.(safetensors|bin)(\.index\.json)?")
 _NO_WEIGHTS = re.compile(r"\..*|.*\.(json|txt|md|model|jinja)")
-_WEIGHT_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.safetensors")
+_WEIGHT_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.(safetensors|bin|gguf)")
 _VARIABLE_SHARD = re.compile(r"variables/variables\.data-\d{5}-of-(\d{5})")
 
 
@@ -76,9 +75,17 @@ def weights(paths: Collection[str], format: str) -> list[str]:
     return [path for path in found if "/" not in path] or found
 
 
+def is_pointer(start: bytes) -> bool:
+    return start.startswith(b"version https://git-lfs")
+
+
+def pointer(path: str) -> InvalidModel:
+    return InvalidModel(f"{path!r} is a Git LFS pointer, not weights (run `git lfs pull`)")
+
+
 def check_not_pointer(path: str, start: bytes) -> None:
-    if start.startswith(b"version https://git-lfs"):
-        raise InvalidModel(f"{path!r} is a Git LFS pointer, not weights (run `git lfs pull`)")
+    if is_pointer(start):
+        raise pointer(path)
 
 
 def missing_file(paths: Collection[str]) -> str | None:
@@ -93,18 +100,31 @@ def _implied_files(paths: Collection[str]) -> Iterator[str]:
         for n in sorted({int(m[1]) for m in map(_VARIABLE_SHARD.fullmatch, paths) if m} or {1}):
             yield from (f"variables/variables.data-{i:05}-of-{n:05}" for i in range(n))
         yield "variables/variables.index"
-    for stem, count in sorted({m.groups() for m in map(_WEIGHT_SHARD.fullmatch, paths) if m}):
+    for stem, count, end in sorted({m.groups() for m in map(_WEIGHT_SHARD.fullmatch, paths) if m}):
+        if end == "bin" and _has_safetensors(paths):
+            continue
         # transformers counts shards from 1, and some other writers from 0.
-        first = 0 if f"{stem}-00000-of-{count}.safetensors" in paths else 1
-        yield from (f"{stem}-{first + i:05}-of-{count}.safetensors" for i in range(int(count)))
-        if stem == "model":
+        first = 0 if f"{stem}-00000-of-{count}.{end}" in paths else 1
+        yield from (f"{stem}-{first + i:05}-of-{count}.{end}" for i in range(int(count)))
+        if (stem, end) == ("model", "safetensors"):
             yield "model.safetensors.index.json"
 
 
 def indexes(paths: Collection[str]) -> list[str]:
     """The files that are no weights, and say what else there must be."""
     lacks_weights = "config.json" in paths and all(map(_NO_WEIGHTS.fullmatch, paths))
-    return [path for path in paths if path.endswith(_INDEXES)] + ["config.json"] * lacks_weights
+    return [path for path in paths if _is_index(path, paths)] + ["config.json"] * lacks_weights
+
+
+def _is_index(path: str, paths: Collection[str]) -> bool:
+    if path.endswith(".bin.index.json"):
+        return not _has_safetensors(paths)
+    return path.endswith(".safetensors.index.json")
+
+
+def _has_safetensors(paths: Collection[str]) -> bool:
+    """They are loaded in place of .bin weights, which people then leave out in part."""
+    return any(path.endswith(".safetensors") for path in paths)
 
 
 def check_contents(
@@ -117,7 +137,7 @@ def check_contents(
         try:
             if path.endswith(".safetensors"):
                 _check_safetensors(folder, path)
-            elif path.endswith(_INDEXES):
+            elif _is_index(path, paths):
                 _check_index(folder, path, paths)
             elif path == "config.json" and all(map(_NO_WEIGHTS.fullmatch, paths)):
                 _check_needs_no_weights(folder / path)

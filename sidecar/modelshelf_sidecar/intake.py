@@ -17,7 +17,7 @@ from .room import Space
 from .sources.base import Access, Changed, File, RemoteSource
 from .sources.local import reading
 from .store.blocks import Blocks
-from .store.record import Record, StoredFile, Unpacked, this_boot
+from .store.record import Record, StoredFile, this_boot
 from .streaming import stream
 from .tasks import Threads
 from .unpacking import Unpacking
@@ -59,6 +59,13 @@ class Intake:
         return bool(self._revision.archive) or not all(f.is_sized for f in self._revision.files)
 
     @property
+    def least_growth(self) -> int:
+        """An archive holds about its own size, if not more."""
+        revision = self._revision
+        packed = sum(file.size for file in revision.files if file.path == revision.archive)
+        return 0 if revision.selection else max(packed * 9 // 10 - _LEAST_STEP, 0)
+
+    @property
     def can_resume(self) -> bool:
         in_ranges = all(file.access is Access.RANGES for file in self._revision.files)
         return self._revision.is_remote and in_ranges
@@ -80,7 +87,7 @@ class Intake:
         ):
             await gate.check_against_store(root, self.record)
         if self.may_grow:
-            await space.settle(self.record.costs(self._id, self._blocks))
+            await space.settle(await asyncio.to_thread(self.record.costs, self._id, self._blocks))
 
     def _key(self, file: File) -> str | None:
         root = self._revision.root
@@ -91,8 +98,8 @@ class Intake:
         return None if file.path == self._revision.archive else digest(self._id, file.path)
 
     def _locator(self) -> Callable[[str], Path]:
-        paths = {file.path: self._blobs.path(file.blob) for file in self.record.files if file.blob}
-        return lambda path: Path(paths.get(path, os.devnull))
+        keys = {file.path: file.blob for file in self.record.files if file.blob}
+        return lambda path: Path(self._blobs.path(keys[path]) if path in keys else os.devnull)
 
     async def _stream(self, space: Space, key: str, file: File, meter: Meter) -> None:
         others = sum(self.record.costs(self._id, self._blocks).values())
@@ -135,15 +142,7 @@ class Intake:
             raise checks
         if isinstance(unpacking, BaseException):
             raise unpacking
-        members = unpacking.stored_files()
-        kept = unpacking.revision.paths.difference(member.path for member in members)
-        record = replace(
-            listed,
-            entry=unpacking.revision.entry,
-            format=unpacking.revision.format,
-            files=[*(file for file in listed.files if file.path in kept), *members],
-            unpacked=Unpacked(packed.archive, checks, unpacking.empty_folders),
-        )
+        record = await asyncio.to_thread(unpacking.record, listed, checks)
         costs = await asyncio.to_thread(record.costs, self._id, self._blocks)
         both = listed.costs(self._id, self._blocks) | costs
         await space.widen(sum(both.values()), blobs=costs)

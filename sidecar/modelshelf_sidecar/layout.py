@@ -41,6 +41,10 @@ class Layout:
         return sorted(self._folders) or [1]
 
     @property
+    def is_one_file(self) -> bool:
+        return self._root is not self.source
+
+    @property
     def has_version_folders(self) -> bool:
         return bool(self._folders)
 
@@ -79,7 +83,7 @@ class Layout:
             files = self._listing.below(entry)
         else:
             files = self._listing.below("")
-            entry = "" if self._root is self.source else files[0].path
+            entry = files[0].path if self.is_one_file else ""
         listed = _without_folder_markers(files)
         return Revision(self.source, version, self._root, entry, listed, left_out)
 
@@ -117,7 +121,7 @@ class Layout:
                 "make it a text file that holds the version"
             )
         file = min(filter(_is_latest_file, self._listing.files), default=None)
-        if file is None or self._root is not self.source or not self.source.has_versions:
+        if file is None or self.is_one_file or not self.source.has_versions:
             return None
         number = version_number(named := self._word_in(file))
         if number is None and not self._folders:

@@ -108,6 +108,15 @@ class Revision:
     def incomplete(self, cause: object) -> InvalidModel:
         return InvalidModel(f"{self} is not complete: {cause}; finish the upload, or repeat it")
 
+    def check_names(self) -> None:
+        if not (missing := formats.missing_file(self.own_paths)):
+            return
+        if self.inside + missing in self.left_out:
+            raise InvalidModel(
+                f"{self} needs {missing!r}: have `include` and `exclude` leave it in"
+            )
+        raise self.incomplete(f"{missing!r} is missing")
+
     def check_contents(self, folder: Path) -> None:
         """Reads the headers of the files, which lie in `folder`."""
         try:

@@ -5,12 +5,13 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable
 from contextlib import ExitStack, asynccontextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+
+from cachetools import TTLCache
 
 from .cache import Cache
 from .contract.digest import digest
 from .contract.errors import CacheFull, ModelTooLarge
-from .contract.recent import Recent
 from .contract.sizes import format_size
 from .contract.wire import DiskStats
 from .events import Event, Events
@@ -53,7 +54,7 @@ class Room:
         self._events, self._patience = events, patience
         self._reserved: Counter[Newcomer] = Counter()
         self._widening: list[Newcomer] = []  # the earliest first
-        self._needs: Recent[str, int] = Recent(10_000)  # what an earlier try came to need
+        self._needs: TTLCache[str, int] = TTLCache(10_000, 600)  # what an earlier try came to need
         self._queue = asyncio.Lock()  # first come, first served
 
     def disk_stats(self) -> DiskStats:
@@ -63,10 +64,10 @@ class Room:
     def allow_for_growth(self, newcomer: Newcomer) -> None:
         newcomer.costs = _padded(newcomer, self._needs.get(newcomer.owner, 0))
 
-    def check_fits(self, newcomer: Newcomer) -> None:
+    def check_fits(self, newcomer: Newcomer, besides: int = 0) -> None:
         """Refuses at once what no wait and no eviction would make room for."""
         ledger, old = self._ledger, newcomer.replacing
-        needed = ledger.overhead + sum(newcomer.costs.values())
+        needed = ledger.overhead + sum(newcomer.costs.values()) + besides
         if needed > ledger.budget:
             raise ModelTooLarge(
                 f"{newcomer.what} needs {needed:,} bytes of disk with the cache's records, and "
@@ -74,7 +75,7 @@ class Room:
                 "raise --disk-budget"
             )
         both = {**ledger.costs_of(old.id), **newcomer.costs} if old else newcomer.costs
-        if ledger.overhead + sum(both.values()) > ledger.budget:
+        if ledger.overhead + sum(both.values()) + besides > ledger.budget:
             raise _full(newcomer)
 
     @asynccontextmanager
@@ -214,7 +215,7 @@ class Space:
 
     def could_hold(self, total: int) -> bool:
         try:
-            self._room.check_fits(replace(self._newcomer, costs=_padded(self._newcomer, total)))
+            self._room.check_fits(self._newcomer, total - sum(self._newcomer.costs.values()))
         except (ModelTooLarge, CacheFull):
             return False
         return True

@@ -1,6 +1,7 @@
 """The `include` and `exclude` patterns of one model."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -28,13 +29,19 @@ class Selection:
     def excludes(self, path: str) -> bool:
         return _matches(path, self.exclude)
 
+    def unmatched(self, paths: Collection[str]) -> list[str]:
+        patterns = *self.include, *self.exclude
+        return [p for p in patterns if not any(_matches(path, (p,)) for path in paths)]
+
 
 def parse_patterns(patterns: Iterable[str]) -> tuple[str, ...]:
     plain = (p.strip().replace("\\", "/").removeprefix("./").strip("/") for p in patterns)
     if len(found := sorted(set(filter(None, plain)))) > MAX_PATTERNS:
         raise BadRequest(f"there are over {MAX_PATTERNS:,} patterns: use * in some")
     for pattern in found:
-        if ", " in pattern or ",*" in pattern or "{" in pattern:
+        if pattern.startswith("!"):
+            raise BadRequest(f"{pattern!r:.80} starts with !: put it under the other key instead")
+        if re.search(r"[,{\n]|\s\*", pattern):
             raise BadRequest(
                 f"{pattern!r:.80} looks like several patterns: "
                 'write a list, such as ["*.json", "*.onnx"]'

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from . import formats
+import msgspec
+
 from .archives.plan import Member, plan
 from .archives.reader import entries
 from .blobs import Blobs
@@ -16,7 +17,9 @@ from .contract.errors import InvalidModel, ModelTooLarge
 from .revision import Revision
 from .sources.base import Changed, File
 from .store import partial as blob
-from .store.record import StoredFile
+from .store.record import Passed, Record, StoredFile, Unpacked
+
+_SIFTED_FACTOR = 100  # An archive that patterns pick from may hold so many times the budget.
 
 
 class Unpacking:
@@ -24,23 +27,33 @@ class Unpacking:
 
     def __init__(self, packed: Revision, archive: Path, snapshot_id: str, budget: int) -> None:
         assert packed.archive
-        self._archive, self._snapshot_id = archive, snapshot_id
-        self._what = str(packed.root.child(packed.archive))
+        self._packed, self._archive, self._snapshot_id = packed, archive, snapshot_id
+        self._what, inside = str(packed.root.child(packed.archive)), packed.inside
         with self._explained(), open(archive, "rb") as file:
-            planned = plan(entries(file), budget)
-        inside = packed.inside
+            most = budget * (_SIFTED_FACTOR if packed.selection else 1)
+            planned = plan(entries(file), most, self._is_wanted)
+        if not planned.files:
+            raise nothing_chosen(self._what, min(planned.left_out))
         self._members = {inside + path: member for path, member in planned.files.items()}
-        self.empty_folders = [inside + folder for folder in planned.empty_folders]
-        self.revision = self._sifted(packed, self._contents(packed))
-        self.revision.check_paths(self.empty_folders)
-        if missing := formats.missing_file(self.revision.own_paths):
-            raise self.revision.incomplete(f"{missing!r} is missing")
+        self._empty_folders = [inside + folder for folder in planned.empty_folders]
+        self.revision = self._contents({inside + path for path in planned.left_out})
+        self.revision.check_paths(self._empty_folders)
+        self.revision.check_names()
 
-    def stored_files(self) -> list[StoredFile]:
-        return [
+    def record(self, listed: Record, checks: list[Passed]) -> Record:
+        """`listed` is that of the packed revision."""
+        kept = self.revision.paths - self._members.keys()
+        members = (
             StoredFile(path, member.size, "", self._key(member) if member.size else None)
             for path, member in self._members.items()
-        ]
+        )
+        return msgspec.structs.replace(
+            listed,
+            entry=self.revision.entry,
+            format=self.revision.format,
+            files=[*(file for file in listed.files if file.path in kept), *members],
+            unpacked=Unpacked(str(self._packed.archive), checks, self._empty_folders),
+        )
 
     def write(self, blobs: Blobs) -> None:
         """The caller has reserved their space."""
@@ -68,35 +81,24 @@ class Unpacking:
     def _key(self, member: Member) -> str:
         return digest(self._snapshot_id, member.place)
 
-    def _contents(self, packed: Revision) -> Revision:
-        others = (
-            f for f in packed.files if f.path != packed.archive and f.path not in self._members
-        )
+    def _is_wanted(self, path: str) -> bool:
+        packed, selection = self._packed, self._packed.selection
+        own_name = str(packed.archive).removeprefix(packed.inside)
+        return (
+            selection.includes(own_name) or selection.includes(path)
+        ) and not selection.excludes(path)
+
+    def _contents(self, left_out: set[str]) -> Revision:
+        packed, replaced = self._packed, {self._packed.archive, *self._members}
         members = (File(path, member.size, "") for path, member in self._members.items())
         return replace(
             packed,
             root=packed.source,
             entry=packed.inside.removesuffix("/"),
-            files=(*others, *members),
-            left_out=packed.left_out | {str(packed.archive)},
+            files=(*(file for file in packed.files if file.path not in replaced), *members),
+            left_out=packed.left_out | left_out | {str(packed.archive)},
             archive=None,
         )
-
-    def _sifted(self, packed: Revision, whole: Revision) -> Revision:
-        selection, inside = packed.selection, packed.inside
-        takes_all = selection.includes(str(packed.archive).removeprefix(inside))
-
-        def stays(path: str) -> bool:
-            own = path.removeprefix(inside)
-            return (takes_all or selection.includes(own)) and not selection.excludes(own)
-
-        dropped = {path for path in self._members if not stays(path)}
-        self._members = {path: m for path, m in self._members.items() if path not in dropped}
-        self.empty_folders = list(filter(stays, self.empty_folders))
-        if not self._members:
-            raise nothing_chosen(whole)
-        files = tuple(file for file in whole.files if file.path not in dropped)
-        return replace(whole, files=files, left_out=whole.left_out | dropped)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

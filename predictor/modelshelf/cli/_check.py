@@ -40,7 +40,8 @@ def _sections(report: Report) -> list[str]:
     holds = {
         "a repository": f"a repository of {len(models) + report['unexamined']:,} model(s): "
         f"serve it with --models {address}",
-        "one model": f"one model, too low for --models: serve it with --model NAME={address}",
+        "one model": f"one model: serve it with --model NAME={address}; "
+        "--models takes a level higher",
         None: None,
     }
     facts = {

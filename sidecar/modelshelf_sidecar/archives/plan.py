@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from ..contract.errors import InvalidModel, ModelTooLarge
@@ -29,35 +29,33 @@ class Plan(NamedTuple):
 
     files: dict[str, Member]
     empty_folders: list[str]
+    left_out: list[str]
 
 
-def plan(entries: Iterable[Entry], budget: int) -> Plan:
+def plan(entries: Iterable[Entry], most_bytes: int, is_wanted: Callable[[str], bool]) -> Plan:
     tree, total = _Tree(), 0
     for place, entry in enumerate(entries):
         check_wanted()
         if place >= 2 * MAX_FILES:  # Folders are entries too.
             raise _too_many()
-        if (total := total + max(entry.size, 0)) > budget:
+        if (total := total + max(entry.size, 0)) > most_bytes:
             raise ModelTooLarge(
-                f"it unpacks to more than the whole budget of {format_size(budget)}: "
-                "raise --disk-budget"
+                f"it unpacks to over {format_size(most_bytes)}: raise --disk-budget"
             )
         tree.add(place, entry)
-    files, empty_folders = {}, []
-    for path, member in tree.walk():
-        if member:
-            files[path] = member
-        else:
-            empty_folders.append(path)
-        if len(files) + len(empty_folders) > MAX_FILES:
+    planned = Plan({}, [], [])
+    for count, (path, member) in enumerate(tree.walk(is_wanted)):
+        if count == MAX_FILES:
             raise _too_many()
-    if not files:
+        if not is_wanted(path):
+            planned.left_out.append(path)
+        elif member:
+            planned.files[path] = member
+        else:
+            planned.empty_folders.append(path)
+    if not planned.files and not planned.left_out:
         raise InvalidModel("it holds no file")
-    wrapper = _wrapper([*files, *(f"{folder}/" for folder in empty_folders)])
-    return Plan(
-        {path.removeprefix(wrapper): member for path, member in files.items()},
-        [folder.removeprefix(wrapper) for folder in empty_folders],
-    )
+    return planned
 
 
 class _Tree:
@@ -72,7 +70,9 @@ class _Tree:
             return
         member = Member(place, entry.size, entry.is_program)
         if entry.kind is Kind.SPECIAL or entry.size < 0:
-            raise InvalidModel(f"its entry {path!r:.200} is a device or a pipe")
+            raise InvalidModel(
+                f"its entry {path!r:.200} is a device or a pipe, or comes from tar's -g or -V"
+            )
         if entry.kind is Kind.HARDLINK:
             if (earlier := self._files.get(_inside(entry.target))) is None:
                 raise _dangling(path, entry.target)
@@ -93,11 +93,13 @@ class _Tree:
         if len(self._children) > MAX_FILES:
             raise _too_many()
 
-    def walk(self) -> Iterator[tuple[str, Member | None]]:
-        """The files, and the folders that are empty."""
+    def walk(self, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, Member | None]]:
+        """Inside the wrapper: the files, and with None the empty folders and unwanted bad links."""
         if both := self._children.keys() & {*self._files, *self._links}:
             raise InvalidModel(f"it has entries below {min(both)!r:.200}, which is no folder")
-        pending: list[tuple[str, str, frozenset[str]]] = [("", "", frozenset())]
+        pending: list[tuple[str, str, frozenset[str]]] = [
+            ("", self._wrapper(), frozenset({""} if self._wrapper() else ()))
+        ]
         while pending:
             check_wanted()
             shown, real, above = pending.pop()
@@ -110,7 +112,18 @@ class _Tree:
             else:
                 above |= {real}
                 for name in sorted(self._children[real], reverse=True):
-                    pending.append((_joined(shown, name), self._followed(real, name), above))
+                    path = _joined(shown, name)
+                    try:
+                        pending.append((path, self._followed(real, name), above))
+                    except InvalidModel:
+                        if is_wanted(path):
+                            raise
+                        yield path, None
+
+    def _wrapper(self) -> str:
+        """The one folder that holds all, or else the top."""
+        top = self._children[""] - _PART_OF_A_FORMAT
+        return min(top) if len(self._children[""]) == 1 and top & self._children.keys() else ""
 
     def _followed(self, at: str, name: str) -> str:
         """Part by part as the kernel would, since `..` after a link starts where that led."""
@@ -144,13 +157,6 @@ def _inside(name: str) -> str:
 
 def _joined(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name
-
-
-def _wrapper(paths: list[str]) -> str:
-    """The one folder that holds all, with its slash."""
-    top = paths[0].partition("/")[0]
-    wraps = top not in _PART_OF_A_FORMAT and all(path.startswith(f"{top}/") for path in paths)
-    return f"{top}/" if wraps else ""
 
 
 def _leaves(link: str, target: str) -> InvalidModel:

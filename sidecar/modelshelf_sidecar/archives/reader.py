@@ -43,7 +43,7 @@ def entries(file: IO[bytes]) -> Iterator[Entry]:
     check_not_pointer("it", start := file.read(64))
     file.seek(0)
     with _explained():
-        if start.startswith(b"PK"):
+        if start.startswith((b"PK\3\4", b"PK\5\6")):
             yield from _zip_entries(file)
         elif start.startswith(b"\x1f\x8b"):
             yield from _tar_entries(gzip.GzipFile(fileobj=file))
@@ -77,7 +77,10 @@ class _Bounded:
 def _tar_entries(file: IO[bytes] | gzip.GzipFile) -> Iterator[Entry]:
     bounded: Any = _Bounded(file)
     tar = tarfile.TarFile(fileobj=bounded, errors="strict")
-    for member in tar:
+    while member := tar.next():
+        tar.members.clear()  # type: ignore[attr-defined]  # It would keep every header in memory.
+        if sum(len(key) + len(value) for key, value in tar.pax_headers.items()) > _PIECE_BYTES:
+            raise tarfile.ReadError("a header is over 1 MiB")
         kinds = (
             (member.isfile(), Kind.FILE),
             (member.isdir(), Kind.FOLDER),

@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import islice
 
 from .. import formats
-from ..contract.errors import ModelNotFound, ModelShelfError, UpstreamDenied
+from ..contract.errors import BadRequest, ModelNotFound, ModelShelfError, UpstreamDenied
 from ..contract.locations import Location, how_to_name
 from ..contract.names import version_number
 from ..layout import is_dotted
@@ -41,8 +41,10 @@ def diagnose(
     }
     examiner = Examiner(ready_file, selection, name_depth)
     try:
-        if selection or _is_one_model(source):
+        if _is_one_model(source):
             _examine_one(source, examiner, report)
+        elif selection:
+            raise BadRequest(f"{source} is a repository, and patterns are for one model in it")
         else:
             _examine_repository(source, examiner, report, name_depth)
     except ModelShelfError as error:
@@ -89,11 +91,13 @@ def _examine_one(source: Source, examiner: Examiner, report: Report) -> None:
     name = _last_part(source)
     model, findings = examiner.examine(name, layout := find_at(source))
     report["holds"], report["models"], report["findings"] = "one model", [model], findings
-    above, is_version = source.parent(), version_number(name) is not None
-    if is_version and not layout.has_version_folders and above.key != source.key:
+    folder = source.parent() if source.has_versions and layout.is_one_file else source
+    above, name = folder.parent(), _last_part(folder)
+    is_version = version_number(name) is not None and not layout.has_version_folders
+    if is_version and above.key != folder.key:
         report["findings"].append(
             finding(
-                f"this is one level too low, as {name!r} is a version's folder: no later version "
+                f"the address is too low, as {name!r} is a version's folder: no later version "
                 f"would ever be served. The model is {above}, so {how_to_name(above)}"
             )
         )

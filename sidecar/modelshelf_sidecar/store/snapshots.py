@@ -8,8 +8,10 @@ from contextlib import contextmanager, suppress
 from enum import StrEnum
 from pathlib import Path
 
+import msgspec
+
 from .folder import CacheFolder, make_folder, sync
-from .record import FETCHING, FILES, RECORD, Record
+from .record import FETCHING, FILES, RECORD, Record, read_record
 
 LOCK = "lock"  # Holders flock it, and its modification time is the snapshot's last use.
 
@@ -62,7 +64,12 @@ def publish(
     return published
 
 
-def lacks_files(folder: Path, paths: Iterable[str]) -> bool:
+def lacks_files(folder: Path, paths: Iterable[str] | None) -> bool:
+    """None stands for all that its record names."""
+    try:
+        paths = [file.path for file in read_record(folder).files] if paths is None else paths
+    except (OSError, msgspec.DecodeError):
+        return True
     needed = (LOCK, *(f"{FILES}/{path}" for path in paths))
     return not all(os.path.exists(f"{folder}/{path}") for path in needed)
 
