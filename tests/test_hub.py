@@ -135,6 +135,11 @@ def test_the_ranges_of_a_file_share_its_redirect_until_that_expires(hub, hub_rel
         ),
         ("q-00001-of-00002.gguf q-00002-of-00002.gguf mmproj-f16.gguf", ""),
         ("model.joblib README.md", ""),
+        ("model.onnx voices/af.pt", ""),
+        ("m.gguf stats.pt", ""),
+        ("yolo.pt", "yolo.onnx"),
+        ("pytorch_model.bin adapter_model.safetensors", ""),
+        ("unet/diffusion_pytorch_model.bin", "unet/diffusion_pytorch_model.fp16.safetensors"),
     ],
 )
 def test_one_set_of_weights(kept, dropped):

@@ -189,7 +189,13 @@ def test_a_repository(place, serve):
 
 
 @over(*BUCKETS)
-def test_a_missing_bucket_is_no_deletion(place):
+def test_a_missing_bucket_is_no_deletion(place, serve):
+    place.publish(b"w")
+    sidecar, once = serve("--models", place.store.uri), [Answer(404, "NoSuchBucket")]
+    sidecar.path("m")
+    place.relay.fault = lambda _: once.pop() if once else None
+    assert sidecar.ask("POST", "/v1/models/m/refresh").refusal == (502, "upstream_unavailable")
+
     refused = run("check", place.store.uri.replace("test-", "none-"))
 
     assert refused.returncode == 3

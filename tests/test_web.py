@@ -134,6 +134,7 @@ def test_what_cannot_be_followed_or_decoded_says_why(serve, sites, secure_site):
         "redirects to no web address": redirecting(sites(), "file:///etc/passwd"),
         "from https:// to http://": redirecting(secure_site, sites(b"w").url),
         "Content-Encoding 'br'": sites(b"w", **encoded("br")),
+        "is a web page": sites(b"\xef\xbb\xbf<!-- down -->", headers={"Content-Type": "text/html"}),
         "is an empty file": sites(b"", has_ranges=False, framing="chunks"),
         "asks for 300 s more of rest": sites(answer=lambda _: (429, {"Retry-After": "300"}, b"")),
     }
@@ -144,6 +145,16 @@ def test_what_cannot_be_followed_or_decoded_says_why(serve, sites, secure_site):
     for name, cause in enumerate(refusals):
         assert cause in (message := sidecar.load(str(name)).message)
         assert "secret" not in message
+
+
+def test_a_redirect_that_moves_is_followed_at_once(serve, sites):
+    front, old, new = sites(), sites(b"old"), sites(b"new")
+    sidecar = serving(serve, {"m": f"{front.url}/latest.onnx"})
+
+    for site in (old, new):
+        front.answer = lambda _, url=site.url: (302, {"Location": url}, b"")
+        assert sidecar.client.refresh("m")["changed"]
+        assert sidecar.path("m").read_bytes() == site.data
 
 
 def test_a_certificate_must_be_trusted(secure_site):
@@ -166,7 +177,7 @@ def test_proxies(serve, site, secure_site):
         assert {request.method for request in tunnel.requests} == {"CONNECT"}
         assert (
             plain.url
-            not in run("check", f"{site.url}/a.pt", env=env | {"NO_PROXY": "127.0.0.1"}).stdout
+            not in run("check", f"{site.url}/a.pt", env=env | {"NO_PROXY": "a, 127.0.0.0/8"}).stdout
         )
     finally:
         plain.stop()
@@ -193,7 +204,8 @@ def test_a_renewed_signature_finds_the_cached_model(site, tmp_path, monkeypatch)
         ("get?id=1&sig=a", "get?id=2&sig=a", False),
         ("m.onnx?versionId=1&X-Amz-Signature=a", "m.onnx?versionId=2&X-Amz-Signature=a", False),
         ("get?token=1", "get?token=2", False),
-        ("get.php?token=1", "get.php?token=2", False),
+        ("get.ashx?token=1", "get.ashx?token=2", False),
+        ("get?sku=1&sig=a", "get?sku=2&sig=a", False),
         ("m.onnx?sv=1", "m.onnx?sv=2", False),
     ],
 )

@@ -16,10 +16,10 @@ from .contract.backoff import Failure
 from .contract.errors import BadRequest, InvalidModel, ModelNotFound, ModelShelfError
 from .contract.recent import Recent
 from .layout import Layout
-from .repository import RootMissing, find_at, find_in_repository, list_names
+from .repository import find_at, find_in_repository, list_names
 from .revision import Revision
 from .selection import Selection
-from .sources.base import Changed, Source
+from .sources.base import Changed, RootMissing, Source
 from .sources.local import LocalSource
 from .sources.retry import retrying
 from .tasks import Threads

@@ -9,15 +9,11 @@ from .contract.errors import InvalidModel, ModelNotFound, UpstreamDenied
 from .contract.locations import how_to_name
 from .contract.names import is_name, version_number
 from .layout import Layout
-from .sources.base import File, Folder, Source
+from .sources.base import File, Folder, RootMissing, Source
 
 _NOT_MODELS = {"lost+found", "__pycache__", "__MACOSX"}
 _FOLDER_FORMATS = {"transformers", "savedmodel"}
 _SAMPLE = 1000
-
-
-class RootMissing(ModelNotFound):
-    """A configured address holds nothing. That may be a typo or an outage, never a deletion."""
 
 
 def find_at(source: Source) -> Layout:

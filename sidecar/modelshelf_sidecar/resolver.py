@@ -23,10 +23,9 @@ from .contract.errors import (
 from .events import Event, Events
 from .fetch import Fetcher
 from .inventory import Inventory, Model
-from .repository import RootMissing
 from .revision import Revision
 from .snapshot import Snapshot
-from .sources.base import Changed
+from .sources.base import Changed, RootMissing
 from .sources.retry import pauses
 from .store.volume import explained_disk_errors
 from .tasks import Flights

@@ -32,10 +32,14 @@ _SIGNATURE = re.compile(r"(x-(amz|goog)-)?signature|sig", _FLAGS)
 # What goes with a signature on S3, CloudFront, GCS and Azure, and changes when it is renewed.
 _BESIDE_SIGNATURE = re.compile(
     r"x-(amz|goog)-.*|response-.*|x-id|(awsaccesskey|googleaccess|key-pair-)id|expires|policy"
-    r"|s[eiprstv]|s(ip|pr|rt|dd|es)|sk[a-z]+|s[acu]o?id|rsc[cdelt]",
+    r"|s[eiprstv]|s(ip|pr|rt|dd|es)|sk([estv]|[ot]id|dutid)|s[acu]o?id|rsc[cdelt]",
     _FLAGS,
 )
 _TOKEN = re.compile(r"(access_|auth_|private_)?token|jwt", _FLAGS)
+_NAMES_A_MODEL = re.compile(
+    r"\.(onnx|safetensors|gguf|bin|pt[2h]?|ckpt|keras|h5|tflite|joblib|pkl|[mt]ar|t?gz|zip)$",
+    _FLAGS,
+)
 _MAX_URL = 16_000
 
 
@@ -90,7 +94,7 @@ class WebLocation:
         if any(_SIGNATURE.fullmatch(name) for name, _ in named):
             signing = _SIGNATURE.fullmatch, _BESIDE_SIGNATURE.fullmatch
             named = [(name, pair) for name, pair in named if not any(m(name) for m in signing)]
-        if re.search(r"\.(?!php|aspx?|jsp|cgi)\w+$", self.path):  # Else a token may pick the file.
+        if _NAMES_A_MODEL.search(self.path):  # Else a token may pick the file.
             named = [(name, pair) for name, pair in named if not _TOKEN.fullmatch(name)]
         return self.origin + self.path + (f"?{digest(named)}" if named else "")
 

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator
 from enum import Enum, auto
 from typing import NamedTuple, Self
 
-from ..contract.errors import UpstreamError
+from ..contract.errors import ModelNotFound, UpstreamError
 from ..hashing import Method
 
 MAX_FILES = 100_000  # in one model
@@ -54,6 +54,10 @@ class Facts(NamedTuple):
     warning: str | None = None
 
 
+class RootMissing(ModelNotFound):
+    """A configured address holds nothing. That may be a typo or an outage, never a deletion."""
+
+
 class Interrupted(UpstreamError):
     """A fault that may pass, so worth another try."""
 
@@ -65,7 +69,7 @@ class Changed(UpstreamError):
 class Source(ABC):
     """A folder or file where models live. Its I/O blocks, so it runs in threads.
 
-    A place that does not exist lists as empty. `str()` gives its address, for messages.
+    A folder that does not exist lists as empty. `str()` gives its address, for messages.
     """
 
     has_versions = True  # Else all that it lists is one model, whatever its folders are called.

@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 from ..contract.digest import digest
 from ..contract.errors import UpstreamDenied
 from ..contract.locations import BucketLocation
-from .base import Checksum, Facts, File, Folder
+from .base import Checksum, Facts, File, Folder, RootMissing
 from .faults import Gone
 from .retry import retrying
 from .tally import count_listing
@@ -51,7 +51,10 @@ class Bucket(ABC):
             except Gone:
                 if token:
                     raise
-                return
+                raise RootMissing(  # For a prefix that is not there, the answer is an empty page.
+                    f"there is nothing at {self.address(prefix.rstrip('/'))}: "
+                    f"check the address, and that the bucket {self.identity} exists"
+                ) from None
             yield from entries
             if not token:
                 return

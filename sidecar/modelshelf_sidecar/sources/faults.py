@@ -17,6 +17,8 @@ def refusal(what: str, status: int, if_denied: str, otherwise: str) -> UpstreamE
     """`what` says what was tried and answered, and the other two are remedies."""
     if status in (401, 403):
         return UpstreamDenied(f"{what}; {if_denied}")
+    if status == 407:
+        return UpstreamDenied(f"{what}; put the proxy's login into HTTPS_PROXY or HTTP_PROXY")
     if status in (404, 410):
         return Gone(f"{what}; it was deleted after it was listed, so try again")
     if status in (412, 416):

@@ -20,7 +20,7 @@ from ..contract.errors import UpstreamDenied, UpstreamError
 from ..contract.locations import BucketLocation
 from ..hashing import Method
 from . import web
-from .base import Access, Checksum, Facts, File, Folder
+from .base import Access, Checksum, Facts, File, Folder, Interrupted
 from .bucket import Page, SignedIn
 from .connections import CONNECT_SECONDS, STALL_SECONDS
 from .faults import changed, check_span, refusal, silence
@@ -145,7 +145,7 @@ class GcsBucket(SignedIn[_Session]):
                 "or run `gcloud auth application-default login`"
             ) from None
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
-            raise UpstreamError(f"{what}: the answer is not GCS's; check the endpoint") from None
+            raise Interrupted(f"{what}: the answer is not GCS's; check the endpoint") from None
 
     def _refusal(self, verb: str, key: str, status: int) -> UpstreamError:
         right = "storage.objects.list" if verb == "list" else "storage.objects.get"

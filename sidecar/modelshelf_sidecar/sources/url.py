@@ -21,7 +21,7 @@ from .retry import retrying
 from .tally import count_listing
 
 _ENCODINGS = {"gzip", "x-gzip", "deflate"}
-_PAGE_START = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
+_PAGE_START = re.compile(rb"(\xef\xbb\xbf)?\s*(<|$)")
 _UNVOUCHED = "no validator"
 
 

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, lru_cache
+from ipaddress import ip_address, ip_network
 from typing import NamedTuple
 from urllib.parse import urljoin, urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -18,6 +19,7 @@ from ..contract.recent import Recent
 from .base import Interrupted
 from .connections import STALL_SECONDS, Answer, Connections, NoAnswer
 from .faults import silence
+from .retry import TRIES
 
 PIECE_BYTES = 512 << 10
 
@@ -47,7 +49,8 @@ class Reached(NamedTuple):
 @contextmanager
 def get(request: Request, headers: Mapping[str, str], shortcut: bool = False) -> Iterator[Reached]:
     """One try. With `shortcut` it goes where the last one led, as each range of a file may."""
-    url, until = _shortcuts.get(request.url, ("", 0))
+    # Without one it finds out anew where the address leads, and the ranges must follow.
+    url, until = (_shortcuts.get if shortcut else _shortcuts.pop)(request.url, ("", 0))
     url = url if shortcut and time.monotonic() < until else request.url
     try:
         with ExitStack() as stack:
@@ -65,6 +68,7 @@ def get(request: Request, headers: Mapping[str, str], shortcut: bool = False) ->
                 answer.start_of_body()  # so that the connection can stay
                 stack.close()
     except NoAnswer as error:
+        _shortcuts.pop(request.url, None)
         raise silence(f"cannot read {request.address}", origin_of(url), error) from None
     raise UpstreamError(
         f"{request.address} redirects more than {_MAX_REDIRECTS} times: check the address"
@@ -100,9 +104,12 @@ def inflated(pieces: Iterable[memoryview], address: str) -> Generator[memoryview
 
 
 def proxy_for(origin: str) -> str | None:
-    scheme, _, host = origin.partition("://")
-    proxies = getproxies()
-    return None if proxy_bypass(host) else proxies.get(scheme) or proxies.get("all")
+    parts, proxies = urlsplit(origin), getproxies()
+    for exempt in proxies.get("no", "").split(","):
+        with suppress(ValueError):  # A range such as 10.0.0.0/8, which urllib does not know.
+            if ip_address(parts.hostname or "") in ip_network(exempt.strip(), strict=False):
+                return None
+    return None if proxy_bypass(parts.netloc) else proxies.get(parts.scheme) or proxies.get("all")
 
 
 @contextmanager
@@ -110,17 +117,23 @@ def _ask(request: Request, url: str, headers: Mapping[str, str]) -> Iterator[Ans
     origin, parts = origin_of(url), urlsplit(url)
     limited = origin, parts.path.removeprefix("/").partition("/")[0]
     if (wait := _quiet_until.get(limited, 0) - time.monotonic()) > _LONGEST_WAIT:
-        raise UpstreamError(
-            f"cannot read {request.address}: {origin} limits the rate of requests, and asks for "
-            f"{wait:.0f} s more of rest; try again then, and poll less often or sign in"
-        )
+        raise _limited(request, origin, wait)
     time.sleep(max(wait, 0))
     own = request.credentials if origin == origin_of(request.url) else {}
     target = f"{parts.path or '/'}?{parts.query}".removesuffix("?")
     with _connections(origin, request.stall_seconds).get(target, {**headers, **own}) as answer:
-        if answer.status in (429, 503):
-            _quiet_until[limited] = time.monotonic() + min(_rest(answer), _LONGEST_QUIET)
+        if answer.status in (429, 503) and (rest := min(_rest(answer), _LONGEST_QUIET)):
+            _quiet_until[limited] = max(time.monotonic() + rest, _quiet_until.get(limited, 0))
+            if wait > _LONGEST_WAIT / TRIES:  # Else all the tries together would wait far longer.
+                raise _limited(request, origin, rest)
         yield answer
+
+
+def _limited(request: Request, origin: str, seconds: float) -> UpstreamError:
+    return UpstreamError(
+        f"cannot read {request.address}: {origin} limits the rate of requests, and asks for "
+        f"{seconds:.0f} s more of rest; try again then, and poll less often or sign in"
+    )
 
 
 def _rest(answer: Answer) -> float:
@@ -144,6 +157,8 @@ def _redirected(request: Request, url: str, answer: Answer) -> str:
 @lru_cache(256)
 def _connections(origin: str, stall_seconds: float) -> Connections:
     proxy = proxy_for(origin)
+    if (proxy or "").lower().startswith("socks"):
+        raise UpstreamError(f"the proxy for {origin} is a SOCKS proxy: give an HTTP one, or none")
     secure = origin.startswith("https") or (proxy or "").startswith("https")
     try:
         return Connections(origin, _tls() if secure else None, proxy, stall_seconds)
@@ -159,7 +174,9 @@ def _tls() -> ssl.SSLContext:
     bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
     if bundle and bundle != ssl.get_default_verify_paths().cafile:
         try:
-            context.load_verify_locations(bundle)
+            context.load_verify_locations(
+                **{"capath" if os.path.isdir(bundle) else "cafile": bundle}
+            )
         except OSError:
             raise UpstreamError(
                 f"{bundle} holds no certificates: mend or unset REQUESTS_CA_BUNDLE"

@@ -1,5 +1,6 @@
 """The usual Azure settings, turned into a client and into signed reads."""
 
+import base64
 import os
 import threading
 import time
@@ -38,6 +39,7 @@ class Session:
     def __init__(self, container: str) -> None:
         self.client, self._tokens = _client(container), None
         self._key: str | None = getattr(self.client.credential, "account_key", None)
+        base64.b64decode(self._key or "", validate=True)
         self._url, _, self._sas = self.client.url.partition("?")
         self.identity = "the account's key" if self._key else "a SAS token"
         self.is_anonymous = False
@@ -60,6 +62,7 @@ class Session:
                 self.client.container_name,
                 self._key,
                 permission="r",
+                start=datetime.now(UTC) - timedelta(minutes=15),  # for a clock that runs ahead
                 expiry=datetime.now(UTC) + timedelta(hours=1),
             )
         elif self._tokens:

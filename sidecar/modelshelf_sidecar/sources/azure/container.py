@@ -1,5 +1,6 @@
 """A container of blobs. Microsoft's library signs in and lists, and `web` reads."""
 
+import binascii
 import re
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -83,10 +84,12 @@ class AzureContainer(SignedIn[Session]):
         what = f"cannot {verb} {self.address(key)}"
         try:
             yield
-        except (DecodeError, ValueError, TypeError, AttributeError):
-            raise UpstreamError(
-                f"{what}: the answer is not Azure's, or the key is none; check the settings"
+        except binascii.Error:
+            raise UpstreamDenied(
+                f"{what}: the account's key is not Base64; copy it again"
             ) from None
+        except (DecodeError, ValueError, TypeError, AttributeError):
+            raise UpstreamError(f"{what}: the answer is not Azure's; check the endpoint") from None
         except AzureError as error:
             if isinstance(error, HttpResponseError) and (error.status_code or 0) >= 300:
                 code = getattr(error, "error_code", None)

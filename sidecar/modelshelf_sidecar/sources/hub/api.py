@@ -150,7 +150,8 @@ def token() -> tuple[str, str]:
     cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     home = os.environ.get("HF_HOME") or f"{cache}/huggingface"
     found, origin = os.environ.get("HF_TOKEN", "").strip(), "HF_TOKEN"
-    if not found:
+    shy = os.environ.get("HF_HUB_DISABLE_IMPLICIT_TOKEN", "").upper() in ("1", "ON", "YES", "TRUE")
+    if not found and not shy:
         origin = os.path.expanduser(os.environ.get("HF_TOKEN_PATH") or f"{home}/token")
         with suppress(OSError):
             found = Path(origin).read_text("utf-8-sig", "replace").strip()
