@@ -7,7 +7,7 @@ fail() {
   exit 1
 }
 
-# install demo|dev: puts those packages in .venv, and .venv on the PATH.
+# install demo|dev|outside: puts those packages in .venv, and .venv on the PATH.
 install() {
   local python=${PYTHON:-python3} wanted
   if [ ! -x .venv/bin/pip ]; then
@@ -22,6 +22,16 @@ install() {
     echo "$wanted" >".venv/installed-$1"
   fi
   PATH=$PWD/.venv/bin:$PATH
+}
+
+# install_apart NAME PACKAGE...: for packages that pin other versions than .venv has.
+install_apart() {
+  local home=.tools/$1 wanted
+  wanted=$({ echo "$@"; cat pyproject.toml; } | cksum)
+  [ "$(cat "$home/installed" 2>/dev/null)" != "$wanted" ] || return 0
+  python -m venv "$home"
+  "$home/bin/pip" install --quiet "${@:2}"
+  echo "$wanted" >"$home/installed"
 }
 
 # install_program VARIABLE PROGRAM PACKAGE: sets the variable to the program's path, from

@@ -10,6 +10,7 @@ from support.clouds import Azurite, GcsEmulator, StrictGcs, connection_string
 from support.helpers import Folder, reader
 from support.relay import Relay
 from support.s3 import S3Server, isolate_environment
+from support.servers import TensorFlowServing, TorchServe, Triton
 from support.sidecar import OFTEN, Program, Sidecar
 from support.site import Hub, Site
 
@@ -19,6 +20,9 @@ def pytest_addoption(parser):
         "--minio", help="MinIO's program: run the S3 tests on it, and the outside ones"
     )
     parser.addoption("--azurite", help="the program azurite-blob, for the outside tests")
+    parser.addoption("--triton", help="a virtual environment with nvidia-pytriton")
+    parser.addoption("--kserve", help="one with kserve, and modelshelf's dependencies")
+    parser.addoption("--tf-serving", help="a real TensorFlow Serving, in place of the stand-in")
     parser.addoption("--kills", type=int, default=16, help="how long the chaos test runs")
     parser.addoption("--seed", type=int, default=1, help="for the chaos test's choices")
 
@@ -29,6 +33,9 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
+        is_not_ours = config.option.tf_serving and "tf_serving" in item.name
+        if is_not_ours and item.get_closest_marker("stops_the_server"):
+            return False
         if item.get_closest_marker("outside"):
             return bool(config.option.minio)
         if config.option.minio:
@@ -100,6 +107,34 @@ def secure_site(monkeypatch, tmp_path):
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "ca.pem"))
     yield from _until_the_end(Site(tls=tls))
+
+
+@pytest.fixture(scope="session")
+def triton(pytestconfig, tmp_path_factory):
+    server = Triton(tmp_path_factory.mktemp("triton"), pytestconfig.option.triton)
+    yield from _until_the_end(server.start())
+
+
+@pytest.fixture(scope="session")
+def torchserve(tmp_path_factory):
+    yield from _until_the_end(TorchServe(tmp_path_factory.mktemp("torchserve")).start())
+
+
+@pytest.fixture(scope="session")
+def tf_serving(pytestconfig, tmp_path_factory):
+    server = TensorFlowServing(tmp_path_factory.mktemp("tf"), pytestconfig.option.tf_serving)
+    yield from _until_the_end(server.start())
+
+
+@pytest.fixture
+def drive(serve, attach):
+    """It names `serve`, so that the predictors close while their sidecars still run."""
+
+    def make(sidecar, server, predictor=None, **options):
+        runtime = server.runtime(**options)
+        return attach(sidecar, None, runtime=runtime, trust_code=True, **predictor or {})
+
+    return make
 
 
 def _until_the_end(server):

@@ -45,7 +45,7 @@ def test_every_route_answers_as_the_spec_says(sidecar, bucket):
             seen.add((operation["operationId"], reply.status))
 
     assert {entry for entry in seen if entry[1] != 200} == {("evict", 409)}
-    assert len(seen) == 13
+    assert len(seen) == 14
 
 
 def test_the_answer_to_a_load_and_the_counters(sidecar, bucket):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from support.archives import Link, tar
 from support.helpers import allocated, read, until
 from support.relay import Relay
 from support.s3 import S3Server, isolate_environment
@@ -30,6 +31,8 @@ FILES = {
     "leased/SHA256SUMS": f"{hashlib.sha256(b'leased').hexdigest()}  w".encode(),
     "churn.onnx": b"onnx",
 }
+# Only in the folders that have it, from the releases that could unpack.
+PACKED = {"packed/1/model.tar": tar({"m/w": b"packed", "m/again": Link("w")}, "w")}
 FLAGS = "--models", "s3://127.0.0.1:9/fixture/models", "--disk-budget", "1MiB"
 
 
@@ -51,18 +54,24 @@ def test_it_opens_whole(s3, relay, serve, tmp_path, fixture):
     assert (sidecar.path("pinned").parent / "config.pbtxt").exists()
     assert read(sidecar.path("leased"))["w"] == b"leased"
     assert sidecar.path("churn").read_bytes() == b"onnx"
+    has_packed = any(b'"unpacked"' in record.read_bytes() for record in cache.rglob("record.json"))
+    if has_packed:
+        assert read(sidecar.path("packed")) == {"w": b"packed", "again": b"packed"}
+        assert sidecar.checked("packed") == {("1/model.tar", "ETag", "md5")}
     held = {
         m["name"]: {h for s in m["snapshots"] for h in s["held_by"]}
         for m in sidecar.client.models()
     }
-    assert held == {"pinned": {"pin"}, "leased": {lease.name.split(".")[1]}, "churn": set()}
+    idle = {name: set() for name in ("churn", "packed")[: 1 + has_packed]}
+    assert held == {"pinned": {"pin"}, "leased": {lease.name.split(".")[1]}, **idle}
     verified = sidecar.ask("POST", "/v1/verify").json
-    assert verified == {"snapshots": 4, "files": 10, "unchecked": 0, "damaged": []}
+    counts = {"snapshots": 4 + has_packed, "files": 10 + 2 * has_packed}
+    assert verified == counts | {"unchecked": 0, "damaged": []}
     assert relay.requests == []
     assert allocated(cache) <= sidecar.client.stats()["disk"]["used"]
 
-    s3.bucket("fixture").put(FILES)
-    assert [sidecar.client.refresh(name)["changed"] for name in held] == [False] * 3
+    s3.bucket("fixture").put(FILES | PACKED)
+    assert [sidecar.client.refresh(name)["changed"] for name in held] == [False] * len(held)
     assert sidecar.client.stats()["bytes_fetched"] == 0
 
     sidecar.path("churn").unlink()
@@ -75,13 +84,14 @@ def write_fixture(name, stack):
     isolate_environment()
     s3 = S3Server(scratch).start()
     stack.callback(s3.stop)
-    s3.bucket("fixture").put(FILES)
+    s3.bucket("fixture").put(FILES | PACKED)
     sidecar = Sidecar(FLAGS, scratch / "cache", through(Relay(s3.port))).start()
     stack.callback(sidecar.kill)
     sidecar.client.pin("pinned")
     sidecar.path("pinned", version=2)
     sidecar.path("leased", lease_seconds=3600)
     sidecar.path("churn")
+    sidecar.path("packed")
     until(
         lambda: not any(s.get("checking") for m in sidecar.client.models() for s in m["snapshots"])
     )

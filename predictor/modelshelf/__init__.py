@@ -14,6 +14,7 @@ from modelshelf_sidecar.contract.errors import (
     ModelNotReady,
     ModelShelfError,
     ModelTooLarge,
+    ServerUnavailable,
     SidecarUnavailable,
     UpstreamError,
 )
@@ -39,6 +40,7 @@ __all__ = [
     "ModelTooLarge",
     "Prediction",
     "Predictor",
+    "ServerUnavailable",
     "SidecarUnavailable",
     "UpstreamError",
     "runtimes",

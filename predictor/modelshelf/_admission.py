@@ -1,46 +1,57 @@
 """Loads one revision into memory: guesses its size, makes room, runs the loader, measures."""
 
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelshelf_sidecar.contract.errors import (
     CacheFull,
     InvalidModel,
     ModelShelfError,
     ModelTooLarge,
+    ServerUnavailable,
 )
 from modelshelf_sidecar.contract.recent import Recent
 from modelshelf_sidecar.contract.sizes import format_size
 
 from ._gauge import Gauge, Growth
-from ._lease import Lease
-from ._memory import Key, Memory, Resident
+from ._lease import Key, Lease
+from ._memory import Memory, Resident
+from .runtimes._base import Model
 
 LOADS_AT_ONCE = 4
 
 
+class Recipe(NamedTuple):
+    """How a predictor makes a model of a lease."""
+
+    load: Callable[[Lease], Any]
+    size_of: Callable[[Any], int] | None
+    built_in: bool
+    batching: tuple[int, float] | None
+    max_models: int | None
+
+
 class Admission:
-    def __init__(
-        self,
-        memory: Memory,
-        gauge: Gauge,
-        loader: Callable[[Path], Any],
-        size_of: Callable[[Any], int] | None,
-        built_in: bool,
-    ) -> None:
-        self._memory, self._gauge, self._loader, self._size_of = memory, gauge, loader, size_of
-        self._built_in = built_in
+    def __init__(self, memory: Memory, gauge: Gauge, recipe: Recipe) -> None:
+        self._memory, self._gauge, self._recipe, self._size_of = (
+            memory,
+            gauge,
+            recipe,
+            recipe.size_of,
+        )
         self._sizes: Recent[tuple[str, str], int] = Recent(10_000)  # by name and revision
         self._refused: Recent[tuple[str, str], int] = Recent(10_000)
         self._last = (1, 1)  # the files' bytes and the size of the last model that was measured
         self.after_fork()
 
     def after_fork(self) -> None:
-        self._slots = threading.Semaphore(LOADS_AT_ONCE)
+        self._slots = threading.Semaphore(
+            sys.maxsize if self._gauge.is_blind else LOADS_AT_ONCE  # A server has its own limit.
+        )
         self._loaders: set[int] = set()  # the threads that have a slot
 
     def load(self, key: Key, lease: Lease, user: int, beside: Resident | None) -> Resident:
@@ -71,7 +82,7 @@ class Admission:
         memory = self._memory
         resident, growth = self._measured(lease)
         # A library's first use takes memory of its own, so look again where that decides anything.
-        hidden = self._built_in and growth.with_imports > lease.bytes
+        hidden = self._recipe.built_in and growth.with_imports > lease.bytes
         if not self._size_of and (hidden or resident.size > memory.budget.bytes):
             memory.discard(resident)
             resident, _ = self._measured(lease)
@@ -93,7 +104,7 @@ class Admission:
         # An earlier revision of the same model tells more than the last one does.
         last_files, last_size = (max(beside.lease.bytes, 1), beside.size) if beside else self._last
         guess = min(lease.bytes * last_size // last_files, max(last_size, lease.bytes))
-        expected = min(known or guess, budget.bytes)
+        expected = min(max(known or guess, self._least_size()), budget.bytes)
         if beside and beside.size + expected > budget.bytes:
             raise CacheFull(
                 f"{describe(lease)} does not fit in memory beside version {beside.lease.version}, "
@@ -105,10 +116,11 @@ class Admission:
         self._loaders.add(threading.get_ident())
         try:
             with self._gauge.loading(lease.bytes) as growth, _explained(lease):
-                resident = Resident(self._loader(lease.path), lease)
+                resident = Resident(self._recipe.load(lease), lease)
         finally:
             self._loaders.discard(threading.get_ident())
-        resident.growth = growth.bytes
+        own = resident.model._batching if isinstance(resident.model, Model) else None
+        resident.growth, resident.batching = growth.bytes, own or self._recipe.batching
         if self._size_of:
             try:
                 with _explained(lease, "size_of= failed: "):
@@ -123,7 +135,13 @@ class Admission:
         self._sizes[lease.name, lease.revision] = resident.size
         if resident.size <= self._memory.budget.bytes:
             self._last = max(lease.bytes, 1), resident.size
+        resident.size = max(resident.size, self._least_size())
         return resident, growth
+
+    def _least_size(self) -> int:
+        """What makes no more than `max_models` fit."""
+        most = self._recipe.max_models
+        return self._memory.budget.bytes // most if most else 0
 
     def _too_large(self, lease: Lease, size: int) -> ModelTooLarge:
         return ModelTooLarge(
@@ -140,6 +158,8 @@ def describe(lease: Lease) -> str:
 def _explained(lease: Lease, step: str = "") -> Iterator[None]:
     try:
         yield
+    except ServerUnavailable:  # It is no flaw of the model's, so no lower version is to serve.
+        raise
     except Exception as error:
         cause = error if isinstance(error, ModelShelfError) else f"{type(error).__name__}: {error}"
         traceback.clear_frames(error.__traceback__)  # They hold half a model, and its files.

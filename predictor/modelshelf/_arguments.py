@@ -1,14 +1,14 @@
 """Checks a Predictor's arguments, and makes the parts that depend on which were given."""
 
 import os
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
 
 from modelshelf_sidecar.contract.errors import BadRequest
 
-from ._batching import Batcher
+from ._runtime import InProcess, Runtime
 from ._transport import Transport
-from .runtimes._base import run_batch
 
 Models = str | os.PathLike[str] | Mapping[str, str | os.PathLike[str] | Mapping[str, object]]
 
@@ -37,7 +37,7 @@ def transport(
     return EmbeddedTransport(models, cache_dir, disk_budget)
 
 
-def batcher(size: int | None, delay: float | None, built_in: bool) -> Batcher | None:
+def batching(size: int | None, delay: float | None) -> tuple[int, float] | None:
     if size is None and delay is None:
         return None
     size = DEFAULT_BATCH_SIZE if size is None else size
@@ -49,7 +49,20 @@ def batcher(size: int | None, delay: float | None, built_in: bool) -> Batcher | 
             f"max_batch_delay={delay!r:.40} must be from 0 to {_MAX_BATCH_DELAY} seconds: "
             "100 ms is 0.1"
         )
-    return Batcher(size, delay, partial(run_batch, built_in=built_in))
+    return size, delay
+
+
+def runtime(given: object, loader: Callable[[Path], Any] | None) -> Runtime:
+    if given is None:
+        return InProcess(loader)
+    if not isinstance(given, Runtime):
+        raise BadRequest(
+            "runtime= takes one made from modelshelf.servers, such as Triton(...): "
+            "give a function of your own as loader="
+        )
+    if loader:
+        raise BadRequest("give loader= or runtime=, as each is a way to load")
+    return given
 
 
 def check_functions(**functions: object) -> None:

@@ -33,9 +33,8 @@ class _Queue:
 class Batcher:
     """A model has a queue and a thread only while calls wait for it. Its callers keep it loaded."""
 
-    def __init__(self, size: int, delay: float, run: Callable[[Any, list[Any]], Any]) -> None:
-        self._size, self._delay, self._run = size, delay, run
-        self._max_queued = max(MAX_QUEUED, 2 * size)
+    def __init__(self, run: Callable[[Any, list[Any]], Any]) -> None:
+        self._run = run
         self.after_fork()
 
     def after_fork(self) -> None:
@@ -44,37 +43,40 @@ class Batcher:
         self._workers = Workers("batch", _MODELS_AT_ONCE)
 
     def submit(self, resident: Resident, input: Any, timeout: float | None) -> Outcome[Any]:
+        assert resident.batching
+        size, usual_delay = resident.batching
+        max_queued = max(MAX_QUEUED, 2 * size)
         # A caller in a hurry must not time out on waiting for company.
-        delay = self._delay if timeout is None else min(self._delay, timeout / 2)
+        delay = usual_delay if timeout is None else min(usual_delay, timeout / 2)
         item = _Item(input, Outcome(), time.monotonic() + delay)
         with self._lock:
             if (queue := self._queues.get(resident)) is None:
                 queue = _Queue(deque(), threading.Condition(self._lock))
-                self._workers.submit(partial(self._drain, resident, queue))
+                self._workers.submit(partial(self._drain, resident, queue, size))
                 self._queues[resident] = queue
-            if len(queue.items) >= self._max_queued:
+            if len(queue.items) >= max_queued:
                 queue.items = deque(i for i in queue.items if not i.outcome.cancelled)
-            if len(queue.items) >= self._max_queued:
+            if len(queue.items) >= max_queued:
                 raise ModelNotReady(
-                    f"{self._max_queued} calls are waiting for {resident.lease.name!r} already: "
+                    f"{max_queued} calls are waiting for {resident.lease.name!r} already: "
                     "try again later, or send fewer at once"
                 )
             queue.items.append(item)
-            if len(queue.items) == self._size or delay < self._delay:
+            if len(queue.items) == size or delay < usual_delay:
                 queue.filled.notify()
         return item.outcome
 
-    def _drain(self, resident: Resident, queue: _Queue) -> None:
+    def _drain(self, resident: Resident, queue: _Queue, size: int) -> None:
         while True:
             with self._lock:
                 if not queue.items:
                     del self._queues[resident]
                     return
-                while len(queue.items) < self._size:
+                while len(queue.items) < size:
                     if (left := min(item.due for item in queue.items) - time.monotonic()) <= 0:
                         break
                     queue.filled.wait(left)
-                batch = [queue.items.popleft() for _ in range(min(len(queue.items), self._size))]
+                batch = [queue.items.popleft() for _ in range(min(len(queue.items), size))]
             self._answer(resident, [i for i in batch if i.outcome.begin()])
 
     def _answer(self, resident: Resident, batch: list[_Item]) -> None:

@@ -24,6 +24,7 @@ from modelshelf_sidecar.contract.wire import (
     Refreshed,
     Report,
     Stats,
+    TimedLease,
     Verified,
 )
 
@@ -81,6 +82,18 @@ def load(name: str, version: Version, timeout: float | None) -> Call[Lease]:
         f"the sidecar has {name!r} at {answer['path']}, but this process finds nothing there: "
         "mount that volume at the same path here or, if files were deleted, refresh the model"
     )
+
+
+def hold(lock: str, seconds: float) -> Call[TimedLease]:
+    return _ask("POST", "/v1/leases", _QUICK_SECONDS, lock=lock, lease_seconds=seconds)
+
+
+def renew(lease: str, seconds: float) -> Call[TimedLease]:
+    return _ask("PUT", f"/v1/leases/{quote(lease)}", _QUICK_SECONDS, lease_seconds=seconds)
+
+
+def release(lease: str) -> Call[TimedLease]:
+    return _ask("DELETE", f"/v1/leases/{quote(lease)}", _QUICK_SECONDS)
 
 
 def evict(name: str, version: Version) -> Call[list[int]]:

@@ -30,6 +30,8 @@ class Growth:
 class Gauge:
     """The process has one figure for all its loads. Those that overlap divide it by their files."""
 
+    is_blind = False
+
     def __init__(self) -> None:
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
@@ -129,8 +131,24 @@ class _CudaGauge(Gauge):
         super()._trim()
 
 
+class _BlindGauge(Gauge):
+    """For models in another process."""
+
+    is_blind = True
+
+    @contextmanager
+    def loading(self, file_bytes: int) -> Iterator[Growth]:
+        yield Growth(1)
+
+    @contextmanager
+    def unloading(self, size: int, growth: int, tolerance: int) -> Iterator[None]:
+        yield
+
+
 @cache
-def gauge_for(device: str) -> Gauge:
+def gauge_for(device: str, is_elsewhere: bool = False) -> Gauge:
+    if is_elsewhere:
+        return _BlindGauge()
     return _CudaGauge(device) if device.startswith("cuda") else Gauge()
 
 

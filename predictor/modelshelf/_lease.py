@@ -1,15 +1,18 @@
 """Holding a snapshot by flock, which ends with its holder and needs no sidecar to last."""
 
+import copy
 import fcntl
 import os
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
 from modelshelf_sidecar.contract.descriptors import allow_more_descriptors
 from modelshelf_sidecar.contract.wire import Loaded
 
-Copy = tuple[str, str, str, int | None]
+Copy = tuple[object, ...]
+Key = tuple[str, int | None]  # a name, and a version or None for the latest
 
 
 class _Hold:
@@ -46,7 +49,8 @@ class Lease:
         self.bytes: int = answer["bytes"]
         self.local: bool = answer["local"]
         self.hit: bool = answer["hit"]
-        self._hold = hold
+        self._hold, self._lock = hold, answer["lock"]
+        self._parts: list[tuple[Key, Lease]] = []  # the other models that it is made of
         # One revision can have a damaged or deleted copy, and then another.
         inode = hold.status.st_ino if hold else None
         self._copy: Copy = (self.name, self.revision, answer["path"], inode)
@@ -54,6 +58,24 @@ class Lease:
     def close(self) -> None:
         self._hold = None
         _entered.discard(self)
+        for _, part in self._parts:
+            part.close()
+
+    def _add_part(self, key: Key, part: "Lease") -> None:
+        """With another revision of a part, the whole is another copy."""
+        self._parts.append((key, part))
+        self._copy, self.bytes = (*self._copy, part._copy), self.bytes + part.bytes
+
+    def _all_parts(self) -> Iterator[tuple[Key, "Lease"]]:
+        for key, part in self._parts:
+            yield key, part
+            yield from part._all_parts()
+
+    def _share(self) -> "Lease":
+        """One that is closed apart from this one, without its parts."""
+        twin = copy.copy(self)
+        twin._parts = []
+        return twin
 
     def __enter__(self) -> Self:
         _entered.add(self)

@@ -17,8 +17,9 @@ from modelshelf_sidecar.contract.errors import ModelShelfError
 from modelshelf_sidecar.contract.wire import PredictorStats, Report, Served
 
 from . import _calls
+from ._lease import Key, Lease
 from ._loading import Loading
-from ._memory import Key, Memory, Resident
+from ._memory import Memory, Resident
 from ._transport import Transport
 
 log = logging.getLogger("modelshelf")
@@ -30,7 +31,10 @@ _SILENCE_SECONDS = 30.0  # The sidecar writes something every second.
 
 
 class Link:
-    def __init__(self, transport: Transport, memory: Memory, loading: Loading) -> None:
+    def __init__(
+        self, transport: Transport, memory: Memory, loading: Loading, timed_leases: set[str]
+    ) -> None:
+        self._timed_leases = timed_leases
         self._transport, self._revive = transport.passive(), transport.revive
         self._memory, self._loading = memory, loading
         self._stream: socket.socket | None = None
@@ -132,6 +136,8 @@ class Link:
         summary = self.summary()
         new_hits = summary["hits"] - self._reported_hits
         report: Report = {"predictor": summary, "new_hits": new_hits, "models": self._served()}
+        if self._timed_leases:  # Else it is left out, since an earlier sidecar would refuse it.
+            report["leases"] = sorted(self._timed_leases.copy())
         if report == unless:
             return unless
         outdated = self._transport.run(_calls.report(report))
@@ -144,18 +150,27 @@ class Link:
         loading, behind = self._loading.in_progress(), dict(self._loading.behind)
         residents: dict[Key, Resident | None] = dict.fromkeys([*loading, *behind])
         residents |= self._memory.serving()
-        return [
-            {
+
+        def entry(key: Key, lease: Lease | None, resident: Resident | None) -> Served:
+            return {
                 "name": key[0],
                 "asked": key[1],
-                "version": resident.lease.version if resident else None,
-                "revision": resident.lease.revision if resident else None,
+                "version": lease.version if lease else None,
+                "revision": lease.revision if lease else None,
                 "hits": resident.hits if resident else 0,
                 "busy": bool(resident and resident.users),
                 "loading": key in loading,
                 "error": behind[key].failure.message[:1000] if key in behind else None,
-                "path": str(resident.lease.path) if resident else None,
+                "path": str(lease.path) if lease else None,
                 "setback": behind[key].on_the_wire() if key in behind else None,
             }
-            for key, resident in residents.items()
+
+        return [
+            entry(key, lease, resident)
+            for whole, resident in residents.items()
+            for key, lease in (
+                [(whole, resident.lease), *resident.lease._all_parts()]
+                if resident
+                else [(whole, None)]
+            )
         ]

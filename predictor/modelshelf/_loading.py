@@ -3,7 +3,7 @@
 import logging
 import threading
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from typing import NamedTuple
 from modelshelf_sidecar.contract import wire
 from modelshelf_sidecar.contract.backoff import Failure
 from modelshelf_sidecar.contract.errors import (
+    BadRequest,
     InvalidModel,
     ModelInUse,
     ModelNotFound,
@@ -21,8 +22,8 @@ from modelshelf_sidecar.contract.recent import Recent
 
 from . import _calls
 from ._admission import Admission
-from ._lease import Lease
-from ._memory import Key, Memory, Resident
+from ._lease import Key, Lease
+from ._memory import Memory, Resident
 from ._outcome import Outcome
 from ._transport import Transport
 from ._workers import Workers
@@ -31,6 +32,7 @@ log = logging.getLogger("modelshelf")
 
 MISSES_AT_ONCE = 64  # Most of them wait for the sidecar; Admission caps those that load.
 FALLBACK_VERSIONS = 3
+MAX_NESTING = 8
 
 
 class Setback(NamedTuple):
@@ -44,7 +46,14 @@ class Setback(NamedTuple):
 
 
 class Loading:
-    def __init__(self, transport: Transport, memory: Memory, admission: Admission) -> None:
+    def __init__(
+        self,
+        transport: Transport,
+        memory: Memory,
+        admission: Admission,
+        parts_of: Callable[[Lease], list[Key]],
+    ) -> None:
+        self._parts_of = parts_of
         self._transport, self._memory, self._admission = transport, memory, admission
         self.behind: Recent[Key, Setback] = Recent(1000)
         self._failures: Recent[tuple[str, str], Failure] = Recent(10_000)  # by name and revision
@@ -79,11 +88,21 @@ class Loading:
 
     def renew_all(self, name: str) -> None:
         """Loads what the sidecar has for a loaded model now. The old one answers until then."""
+        wholes = self._made_of(name)
         for key in self.in_progress().union(key for key, _ in self._memory.serving()):
-            if key[0] == name:
+            if key[0] == name or key in wholes:
                 self._renew(key)
 
     def renew_soon(self, key: Key, revision: str | None) -> None:
+        for whole in self._made_of(key[0]):
+            self._renew_soon(whole, None)
+        self._renew_soon(key, revision)
+
+    def _made_of(self, name: str) -> list[Key]:
+        serving = self._memory.serving()
+        return [k for k, r in serving if any(part.name == name for _, part in r.lease._all_parts())]
+
+    def _renew_soon(self, key: Key, revision: str | None) -> None:
         setback = self.behind.get(key)
         if setback and setback.failure.is_fresh and revision in (None, setback.revision):
             return
@@ -192,12 +211,25 @@ class Loading:
         self.behind.pop(key, None)
         return resident
 
-    def _lease(self, name: str, version: int | None) -> Lease:
-        return self._transport.run(_calls.load(name, version, None))
+    def _lease(self, name: str, version: int | None, within: tuple[str, ...] = ()) -> Lease:
+        """With its parts, `within` being the models that it is a part of."""
+        if name in within or len(within) > MAX_NESTING:
+            raise InvalidModel(
+                f"{' has '.join(map(repr, (*within, name)))} as a step: end that circle, "
+                f"or nest at most {MAX_NESTING} deep"
+            )
+        lease = self._transport.run(_calls.load(name, version, None))
+        for key in self._parts_of(lease):
+            try:
+                lease._add_part(key, self._lease(*key, (*within, name)))
+            except (ModelNotFound, BadRequest) as error:
+                raise InvalidModel(f"{name!r} has the step {key[0]!r}, and {error}") from None
+        return lease
 
     def _load(self, key: Key, lease: Lease) -> Resident:
         """Takes the lease over."""
-        identity, me = (lease.name, lease.revision), threading.get_ident()
+        revisions = lease.revision + "".join(part.revision for _, part in lease._all_parts())
+        identity, me = (lease.name, revisions), threading.get_ident()
         # "latest" and its number are one model, and must not be loaded side by side.
         with self._turn(identity), ExitStack() as unless_loaded:
             unless_loaded.callback(lease.close)

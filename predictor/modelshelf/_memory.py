@@ -21,16 +21,16 @@ from modelshelf_sidecar.contract.errors import BadRequest, CacheFull, ModelInUse
 
 from ._budget import Budget
 from ._gauge import Gauge
-from ._lease import Copy, Lease
+from ._lease import Copy, Key, Lease
 from ._workers import Workers
 
 log = logging.getLogger("modelshelf")
 
-Key = tuple[str, int | None]  # a name, and a version or None for the latest
 # A user is the id of its thread, which tells a forked child whose calls it has inherited.
 ON_EVENT_LOOP = 0
 
 ROOM_WAIT_SECONDS = 30.0
+_BACKGROUND_UNLOADS = 16
 _UNRETURNED_SHARE = 32  # a collection is due when 1/32 of the budget has not come back
 
 # One for the process, and held across a fork, so that a child never sees half of a change.
@@ -51,13 +51,18 @@ class Resident:
     keys: set[Key] = field(default_factory=set)  # what it answers for
     users: list[int] = field(default_factory=list)
     hits: int = 0
+    batching: tuple[int, float] | None = None  # the size and the delay
+
+    def has(self, path: str) -> bool:
+        leases = self.lease, *(part for _, part in self.lease._all_parts())
+        return any(str(lease.path) == path for lease in leases)
 
 
 class Memory:
-    def __init__(self, budget: Budget, gauge: Gauge, unloader: Callable[[Any], object] | None):
+    def __init__(self, budget: Budget, gauge: Gauge, unloaders: list[Callable[[Any], object]]):
         self.budget = budget
         self.changed = False  # since the last report
-        self._gauge, self._unloader = gauge, unloader
+        self._gauge, self._unloaders = gauge, unloaders
         # The least recently used first.
         self._residents: OrderedDict[Copy, Resident] = OrderedDict()
         self._serving: dict[Key, Resident] = {}
@@ -72,7 +77,7 @@ class Memory:
         self._waiting = 0
         self._unloading: Counter[str] = Counter()
         self._room: threading.Condition = threading.Condition(_lock)
-        self._background = Workers("unload", 1)
+        self._background = Workers("unload", _BACKGROUND_UNLOADS if self._gauge.is_blind else 1)
 
     @property
     def used(self) -> int:
@@ -112,7 +117,7 @@ class Memory:
                 chore = partial(self.trim)
             else:
                 return
-        if user == ON_EVENT_LOOP:
+        if user == ON_EVENT_LOOP or self._gauge.is_blind:  # A server takes its time.
             self._background.submit(chore)
         else:
             chore()
@@ -198,7 +203,7 @@ class Memory:
         """Unloads the model at this path if it is idle, as the disk has a better use for it."""
         with _lock:
             idle = (r for r in self._residents.values() if not r.users)
-            leaving = self._evict([r for r in idle if str(r.lease.path) == path])
+            leaving = self._evict([r for r in idle if r.has(path)])
         self._unload(leaving)
 
     def forget(self, key: Key) -> None:
@@ -314,11 +319,11 @@ class Memory:
 
     def _drop_model(self, resident: Resident) -> bool:
         """True if something still refers to it, be that only itself."""
-        try:
-            if self._unloader:
-                self._unloader(resident.model)
-        except Exception:  # It is no caller's fault, and the model goes all the same.
-            log.exception("the unloader failed on %r", resident.lease.name)
+        for unload in self._unloaders:
+            try:
+                unload(resident.model)
+            except Exception:  # It is no caller's fault, and the model goes all the same.
+                log.exception("the unloader failed on %r", resident.lease.name)
         model, resident.model = resident.model, None
         watched = weakref.ref(model) if type(model).__weakrefoffset__ else None
         del model

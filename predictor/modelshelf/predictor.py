@@ -3,8 +3,8 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
@@ -17,18 +17,20 @@ from modelshelf_sidecar.contract.sizes import parse_size
 from modelshelf_sidecar.contract.wire import Refreshed
 
 from . import _arguments, _calls
-from ._admission import Admission
+from ._admission import Admission, Recipe
 from ._arguments import Models
+from ._batching import Batcher
 from ._budget import Budget
 from ._calls import Version
 from ._gauge import gauge_for
-from ._lease import Lease
+from ._lease import Key, Lease
 from ._link import Link
 from ._loading import Loading
-from ._memory import ON_EVENT_LOOP, Key, Memory, Resident
+from ._memory import ON_EVENT_LOOP, Memory, Resident
+from ._runtime import Runtime
 from ._waiting import NO_DEADLINE, Deadline
 from ._workers import Lanes
-from .runtimes import _loading_with
+from .runtimes._base import run_batch
 from .runtimes._options import Options
 
 __all__ = ["Prediction", "Predictor"]
@@ -54,6 +56,7 @@ class Predictor:
 
     `loader=` turns a model's path into any object, and `predict` calls that object. Without it,
     the format is told from the files; those that can run code load only with `trust_code=True`.
+    `runtime=` takes one of `modelshelf.servers`, and has the models loaded there.
     """
 
     def __init__(
@@ -66,6 +69,7 @@ class Predictor:
         cache_dir: str | os.PathLike[str] | None = None,
         memory_budget: str | int | None = None,
         loader: Callable[[Path], Any] | None = None,
+        runtime: Runtime | None = None,
         unloader: Callable[[Any], object] | None = None,
         size_of: Callable[[Any], int] | None = None,
         device: str = "cpu",
@@ -78,18 +82,25 @@ class Predictor:
         options = Options(device, trust_code)
         size = None if memory_budget is None else parse_size(memory_budget)
         first = [_key(name, None) for name in ([preload] if isinstance(preload, str) else preload)]
-        gauge = gauge_for(options.device)
-        self._batcher = _arguments.batcher(max_batch_size, max_batch_delay, built_in=not loader)
+        built_in, runner = not (loader or runtime), _arguments.runtime(runtime, loader)
+        gauge = gauge_for(options.device, runner._is_elsewhere)
+        if runner._is_elsewhere:  # It has a server to itself, so it shares with no other predictor.
+            size = size or parse_size("50%")
+        batching = _arguments.batching(max_batch_size, max_batch_delay)
+        recipe = Recipe(runner._load, size_of, built_in, batching, runner._max_models)
+        self._batcher = Batcher(partial(run_batch, built_in=built_in))
         self._callers = Lanes("call", ASYNC_CALLS_A_MODEL, ASYNC_CALLS_AT_ONCE)
 
         with ExitStack() as undo:
             self._transport = _arguments.transport(sidecar, token, models, disk_budget, cache_dir)
             undo.callback(self._transport.close)
-            self._memory = Memory(Budget(size, gauge.capacity()), gauge, unloader)
-            load = _loading_with(options, loader)
-            self._admission = Admission(self._memory, gauge, load, size_of, built_in=not loader)
-            self._loading = Loading(self._transport, self._memory, self._admission)
-            self._link = Link(self._transport, self._memory, self._loading)
+            runner._open(self._transport, options)
+            undo.callback(runner._close)
+            unloaders = [*filter(None, [unloader]), runner._unload]
+            self._memory = Memory(Budget(size, gauge.capacity()), gauge, unloaders)
+            self._admission = Admission(self._memory, gauge, recipe)
+            self._loading = Loading(self._transport, self._memory, self._admission, runner._parts)
+            self._link = Link(self._transport, self._memory, self._loading, runner._timed_leases)
             undo.callback(self._link.close)
             undo.callback(self._memory.close)
             weakref.finalize(self, self._link.stop).atexit = False
@@ -119,26 +130,9 @@ class Predictor:
     async def ainfer(
         self, name: str, input: Any, version: Version = "latest", timeout: float | None = None
     ) -> Prediction:
-        key, deadline = _key(name, version), Deadline(name, timeout)
-        release = partial(self._memory.release, user=ON_EVENT_LOOP)
-        resident = self._memory.acquire(key, ON_EVENT_LOOP) or await deadline.await_(
-            self._loading.request(key, ON_EVENT_LOOP), unclaimed=release
-        )
-        try:
-            if not callable(resident.model):
-                raise _not_callable(resident)
-            if self._batcher:
-                call = self._batcher.submit(resident, input, timeout)
-            else:
-                context = copy_context()
-                call = self._callers.submit(resident, lambda: context.run(resident.model, input))
-        except BaseException:
-            release(resident)
-            raise
-        try:
-            output = await deadline.await_(call)
-        finally:  # A running call cannot be stopped, so the model is held until it ends.
-            call.when_done(partial(release, resident))
+        deadline = Deadline(name, timeout)
+        async with self._holding(name, version, deadline) as resident:
+            output = await self._acall(resident, input, timeout, deadline)
         return Prediction(output, resident.lease.version, resident.lease.revision)
 
     @contextmanager
@@ -212,11 +206,47 @@ class Predictor:
         try:
             if not callable(model := resident.model):
                 raise _not_callable(resident)
-            if self._batcher:
+            if resident.batching:
                 return deadline.wait(self._batcher.submit(resident, input, timeout)), resident.lease
             return model(input), resident.lease
         finally:
             memory.release(resident, user)
+
+    @asynccontextmanager
+    async def _holding(
+        self, name: str, version: Version = "latest", deadline: Deadline = NO_DEADLINE
+    ) -> AsyncIterator[Resident]:
+        key, release = _key(name, version), partial(self._memory.release, user=ON_EVENT_LOOP)
+        resident = self._memory.acquire(key, ON_EVENT_LOOP) or await deadline.await_(
+            self._loading.request(key, ON_EVENT_LOOP), unclaimed=release
+        )
+        try:
+            yield resident
+        finally:
+            release(resident)
+
+    async def _acall(
+        self,
+        resident: Resident,
+        input: Any,
+        timeout: float | None,
+        deadline: Deadline = NO_DEADLINE,
+    ) -> Any:
+        if not callable(resident.model):
+            raise _not_callable(resident)
+        if resident.batching:
+            call = self._batcher.submit(resident, input, timeout)
+        else:
+            context = copy_context()
+            call = self._callers.submit(resident, lambda: context.run(resident.model, input))
+        try:
+            return await deadline.await_(call)
+        finally:
+            if (
+                not call.done
+            ):  # A running call cannot be stopped, so the model is held until it ends.
+                self._memory.share(resident, ON_EVENT_LOOP)
+                call.when_done(partial(self._memory.release, resident, ON_EVENT_LOOP))
 
     def _acquire(self, key: Key, user: int, deadline: Deadline) -> Resident:
         if resident := self._memory.acquire(key, user):
@@ -236,8 +266,7 @@ class Predictor:
         self._callers = Lanes("call", ASYNC_CALLS_A_MODEL, ASYNC_CALLS_AT_ONCE)
         self._memory.after_fork()
         self._loading.after_fork()
-        if self._batcher:
-            self._batcher.after_fork()
+        self._batcher.after_fork()
         self._link.after_fork()
 
 

@@ -9,7 +9,9 @@ from .contract.errors import InvalidModel
 from .revision import Revision
 from .selection import Selection
 from .sources.local import reading
+from .sources.retry import start_of
 
+_CONFIG_BYTES = 1 << 20
 _SETTINGS_FILES = {"latest", "config.pbtxt"}
 
 
@@ -53,7 +55,12 @@ def check_servable(revision: Revision) -> None:
     if revision.is_one_file and revision.files[0].is_empty:
         raise InvalidModel(f"{revision} is an empty file: upload the model, or check the address")
     if not revision.entry and {path.lower() for path in revision.paths} <= _SETTINGS_FILES:
-        raise InvalidModel(f"{revision} has settings for its versions, but no version: upload one")
+        # A Triton ensemble has empty version folders, which a bucket cannot hold.
+        configs = (start_of(revision.root, file, _CONFIG_BYTES) for file in revision.files)
+        if not any(b"ensemble_scheduling" in config for config in configs):
+            raise InvalidModel(
+                f"{revision} has settings for its versions, but no version: upload one"
+            )
 
 
 def check_complete(revision: Revision) -> None:

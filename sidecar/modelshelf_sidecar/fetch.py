@@ -59,6 +59,7 @@ class Fetcher:
         audit: Audit,
     ) -> None:
         self.completed = self.bytes_saved = 0
+        self.is_always_wary = False
         self.meter = Meter()
         self.running: defaultdict[str, list[Progress]] = defaultdict(list)  # by name
         self._folder, self._inventory, self._cache, self._blobs = folder, inventory, cache, blobs
@@ -161,7 +162,8 @@ class Fetcher:
     def _is_wary(self, revision: Revision, replacing: Snapshot | None) -> bool:
         """For a fetch that no caller waits for, or that has come out wrong before."""
         model = self._inventory.by_source.get(revision.key)
-        return bool(replacing or (model and model.awaits_healing(revision.version)))
+        heals = model and model.awaits_healing(revision.version)
+        return bool(self.is_always_wary or replacing or heals)
 
     async def _take_in_place(self, snapshot_id: str, revision: Revision) -> Snapshot:
         with reading(root := revision.local_root):

@@ -49,12 +49,12 @@ def model_stem(file_name: str) -> str | None:
 def detect(paths: Collection[str]) -> str | None:
     """The format of the model that consists of these relative paths."""
     top = [path for path in paths if "/" not in path and not path.startswith(".")]
+    if "MAR-INF/MANIFEST.json" in paths:
+        return "torchserve"
     if "config.json" in top and any(map(_TRANSFORMERS_WEIGHTS.fullmatch, top)):
         return "transformers"
     if "saved_model.pb" in top or any(p.startswith("variables/variables.") for p in paths):
         return "savedmodel"
-    if "MAR-INF/MANIFEST.json" in paths:
-        return "torchserve"
     known = [lower for path in top if (lower := path.lower()).endswith(_SUFFIXES)]
     is_alone = sum(not path.startswith(".") for path in paths) == 1
     for suffix, name in _BY_SUFFIX.items():

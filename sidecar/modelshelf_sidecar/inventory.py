@@ -46,6 +46,7 @@ class Inventory:
         # For each predictor, the snapshots that it has in memory, and whether a call is using them.
         self.loaded: dict[str, dict[str, bool]] = {}
         self.names_in_memory: dict[str, set[str]] = {}  # for each predictor
+        self.leases_in_memory: dict[str, set[str]] = {}  # the same
         self.on_named: Callable[[str], None] = lambda name: None
         self._holders: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
@@ -167,7 +168,11 @@ class Inventory:
     def is_idle_in_memory(self, snapshot: Snapshot) -> bool:
         """Whether, as far as we know, only predictors that are not using it hold it."""
         busy = [models[snapshot.id] for models in self.loaded.values() if snapshot.id in models]
-        return bool(busy) and not any(busy) and next(self.holders(snapshot), "") == "process"
+        if not busy or any(busy):
+            return False
+        theirs = self.leases_in_memory.values()
+        others = (h for h in self.holders(snapshot) if not any(h in leases for leases in theirs))
+        return next(others, "") == "process"
 
     def is_of_no_use(self, stale: Snapshot) -> bool:
         """The sound files of a damaged snapshot spare a download when it is healed."""

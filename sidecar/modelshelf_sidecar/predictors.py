@@ -54,6 +54,7 @@ class Predictors:
         self._summaries[predictor] = report["predictor"]
         served = self._served[predictor] = {}
         loaded = self._inventory.loaded[predictor] = {}
+        self._inventory.leases_in_memory[predictor] = set(report.get("leases", ()))
         self._inventory.names_in_memory[predictor] = {
             entry["name"] for entry in report["models"] if entry["revision"]
         }
@@ -62,7 +63,7 @@ class Predictors:
             name = entry["name"]
             served.setdefault(name, []).append(entry)
             if snapshot := self._snapshot(entry):
-                loaded[snapshot.id] = entry["busy"]
+                loaded[snapshot.id] = entry["busy"] or loaded.get(snapshot.id, False)
                 before = (e["hits"] for e in earlier.get(name, ()) if e["asked"] == entry["asked"])
                 if entry["busy"] or entry["hits"] != next(before, 0):
                     self._usage.note(name, snapshot)
@@ -181,6 +182,7 @@ class Predictors:
         for known in (self._streams, self._summaries, self._served):
             known.pop(predictor, None)
         inventory.loaded.pop(predictor, None)
+        inventory.leases_in_memory.pop(predictor, None)
         inventory.names_in_memory.pop(predictor, None)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Literal
 
 from .audit import Audit
@@ -12,7 +13,7 @@ from .cache import Cache
 from .catalog import Catalog
 from .contract.errors import ModelNotFound, ModelNotReady, ModelShelfError, UpstreamError
 from .contract.sizes import Size
-from .contract.wire import Loaded, Refreshed, Verified
+from .contract.wire import Loaded, Refreshed, TimedLease, Verified
 from .events import Events
 from .fetch import Fetcher
 from .holds import Leases, Pin, Pins
@@ -123,6 +124,12 @@ class Shelf:
             "lock": f"{snapshot.folder}/{LOCK}" if snapshot.folder else None,
             "lease": await self.leases.grant(snapshot, lease_seconds) if lease_seconds else None,
         }
+
+    async def hold(self, lock: str, seconds: float) -> TimedLease:
+        snapshot = self.inventory.snapshots.get(PurePath(lock).parent.name)
+        if not snapshot or lock != f"{snapshot.folder}/{LOCK}":
+            raise ModelNotFound("no snapshot has that lock: load the model again")
+        return await self.leases.grant(snapshot, seconds)
 
     async def evict(self, name: str, version: int | Literal["all"] | None = "all") -> list[int]:
         """As everywhere, None is the latest."""

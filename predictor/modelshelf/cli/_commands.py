@@ -16,6 +16,7 @@ from modelshelf_sidecar.contract.names import parse_name, parse_version
 from .. import _calls
 from .._transport import Transport
 from . import _show
+from ._export import export
 from ._progress import progress_bar
 
 
@@ -35,7 +36,14 @@ def serve(arguments: Namespace) -> None:
 
 
 def pull(arguments: Namespace) -> None:
-    """fetch a model into the cache, and print its path"""
+    """fetch a model into the cache, or with --to copy one from its source; prints its path"""
+    if arguments.to is not None:
+        export(arguments)
+        return
+    if arguments.include or arguments.exclude or arguments.ready_file:
+        raise BadRequest(
+            "--include, --exclude and --ready-file go with --to: a sidecar has its own"
+        )
     sidecar, (name, version) = _sidecar(arguments), _name_and_version(arguments.model)
     with progress_bar(sidecar, name, parse_version(version)):
         loaded = sidecar.run(_calls.locate(name, version))

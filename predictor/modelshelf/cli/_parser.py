@@ -22,6 +22,16 @@ class _OneRepository(Action):
         into.models = value
 
 
+def _add_source_flags(command: ArgumentParser, *keys: str) -> None:
+    """For a command that reads a source itself."""
+    for option in (option for option in OPTIONS if option.key in keys):
+        command.add_argument(option.flag, metavar=option.metavar, help=option.help)
+    for flag in ("--include", "--exclude"):
+        command.add_argument(
+            flag, metavar="PATTERN", action="append", default=[], help="as in the config file"
+        )
+
+
 def build_parser() -> ArgumentParser:
     # No abbreviations: each would be a flag to support for good, and to clash with later ones.
     parser = ArgumentParser(
@@ -61,7 +71,9 @@ def build_parser() -> ArgumentParser:
             help=option.help.replace("%", "%%"),
             action="append" if option.repeated else once,
         )
-    client_command(_commands.pull, "NAME[:VERSION]")
+    pull = client_command(_commands.pull, "NAME[:VERSION]|SOURCE")
+    pull.add_argument("--to", metavar="DIR", help="for a plain copy of SOURCE, with no sidecar")
+    _add_source_flags(pull, "ready_file")
     client_command(_commands.ls).add_argument(
         "--all", action="store_true", help="every model at the source, not only those seen so far"
     )
@@ -77,16 +89,7 @@ def build_parser() -> ArgumentParser:
         client_command(run, "NAME")
     checking = command(check)
     checking.add_argument("source", metavar="URI", help="a repository, or one model")
-    for option in (option for option in OPTIONS if option.key in ("name_depth", "ready_file")):
-        checking.add_argument(option.flag, metavar=option.metavar, help=option.help)
-    for flag in ("--include", "--exclude"):
-        checking.add_argument(
-            flag,
-            metavar="PATTERN",
-            action="append",
-            default=[],
-            help="as for one model in the config file",
-        )
+    _add_source_flags(checking, "name_depth", "ready_file")
     checking.add_argument("--json", action="store_true", help="print JSON, for scripts")
     sizing = command(simulate)
     sizing.add_argument(

@@ -5,7 +5,6 @@ A runtime is a module with `load(files, options)`, imported when it is first nee
 
 import importlib
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -15,7 +14,7 @@ from typing import Any
 from modelshelf_sidecar.contract.errors import InvalidModel, ModelShelfError
 
 from ._locks import OneAtATime
-from ._options import Options, inherited
+from ._options import inherited
 
 __all__ = ["load"]
 
@@ -28,6 +27,8 @@ _RUNTIMES = {
     "sklearn": "sklearn",
     "pickle": "sklearn",
     "xgboost": "xgboost",
+    "savedmodel": "tensorflow",
+    "torchserve": "torchserve",
 }
 _importing = OneAtATime()
 
@@ -78,14 +79,3 @@ def load(
 def _runtime(name: str) -> ModuleType:
     with _importing:  # The libraries share packages, whose circular imports break between threads.
         return importlib.import_module(f"._{name}", __name__)
-
-
-def _loading_with(options: Options, loader: Callable[[Path], Any] | None) -> Callable[[Path], Any]:
-    def load_one(path: Path) -> Any:
-        token = inherited.set(options)
-        try:
-            return (loader or load)(path)
-        finally:
-            inherited.reset(token)
-
-    return load_one

@@ -8,6 +8,7 @@ class Model(ABC):
     """Called with one input. All else is passed on to the library's own object, `model`."""
 
     model: Any
+    _batching: tuple[int, float] | None = None  # its own size and delay, if it names them
 
     @abstractmethod
     def __call__(self, input: Any) -> Any: ...

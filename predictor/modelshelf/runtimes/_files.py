@@ -33,7 +33,10 @@ def find(path: Path, weights_only: bool = False) -> ModelFiles:
         raise InvalidModel(f"there is nothing at {path}: check the path")
     folder = path if path.is_dir() else path.parent
     # The Hub keeps a model's ONNX export in a folder of its own.
-    found = [*path.glob("[!.]*"), *path.glob("onnx/[!.]*")] if path.is_dir() else [path]
+    patterns = "[!.]*", "onnx/[!.]*", "MAR-INF/MANIFEST.json"
+    found = (
+        [file for pattern in patterns for file in path.glob(pattern)] if path.is_dir() else [path]
+    )
     files = {str(file.relative_to(folder)): file for file in sorted(found) if file.is_file()}
     format = formats.detect(files)
     if weights_only:

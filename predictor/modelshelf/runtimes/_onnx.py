@@ -5,11 +5,11 @@ from typing import Any
 import numpy
 import onnxruntime
 
-from modelshelf_sidecar.contract.errors import BadRequest, InvalidModel
+from modelshelf_sidecar.contract.errors import InvalidModel
 
 from ._files import ModelFiles
 from ._options import Options
-from ._tensors import TensorModel, Tensors, by_name_or_position
+from ._tensors import Spec, SpecifiedModel, Tensors
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 
@@ -30,35 +30,21 @@ def load(files: ModelFiles, options: Options) -> "OnnxModel":
     return OnnxModel(onnxruntime.InferenceSession(str(files.one()), settings, providers))
 
 
-class OnnxModel(TensorModel):
-    """Gives its one output, or a dict of them by name."""
-
+class OnnxModel(SpecifiedModel):
     def __init__(self, session: Any) -> None:
         self.model = session
-        self._inputs = {spec.name: spec for spec in session.get_inputs()}
-        self._outputs = [spec.name for spec in session.get_outputs()]
+        self._specs = {
+            spec.name: Spec(_dtype(spec.type), len(spec.shape)) for spec in session.get_inputs()
+        }
+        self._output_names = [spec.name for spec in session.get_outputs()]
 
-    def _tensors(self, input: Any) -> Tensors:
-        given, names = by_name_or_position(input), list(self._inputs)
-        if given.keys() == set(range(len(names))):
-            given = dict(zip(names, given.values(), strict=True))
-        if given.keys() != self._inputs.keys():
-            raise BadRequest(f"the model takes a dict of {names}, and was given {list(given)}")
-        return {name: self._array(name, given[name]) for name in names}
+    def _outputs(self, tensors: Tensors) -> dict[str, Any]:
+        return dict(zip(self._output_names, self.model.run(None, tensors), strict=True))
 
-    def _array(self, name: str, value: Any) -> Any:
-        element = self._inputs[name].type.removeprefix("tensor(").removesuffix(")")
-        array = numpy.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
-        wanted = numpy.dtype(_NUMPY_NAMES.get(element, element))
-        if array.dtype.kind in "biuf" or wanted.kind == "O":
-            cast = array.astype(wanted, copy=False)
-            if cast is array or wanted.kind in "fO" or numpy.array_equal(cast, array):
-                return cast
-        raise BadRequest(f"the input {name!r} takes {wanted}, which cannot hold {value!r:.80}")
 
-    def _run(self, tensors: Tensors) -> Any:
-        outputs = self.model.run(None, tensors)
-        return outputs[0] if len(outputs) == 1 else dict(zip(self._outputs, outputs, strict=True))
-
-    def _rank(self, key: str | int) -> int | None:
-        return len(self._inputs[key].shape) or None
+def _dtype(type_name: str) -> Any:
+    element = type_name.removeprefix("tensor(").removesuffix(")")
+    try:
+        return numpy.dtype(_NUMPY_NAMES.get(element, element))
+    except TypeError:  # A sequence or a map, which only the session's own `run` takes.
+        return numpy.dtype(object)

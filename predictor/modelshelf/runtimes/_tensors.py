@@ -4,11 +4,12 @@ import math
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy
 
-from modelshelf_sidecar.contract.errors import InvalidModel
+from modelshelf_sidecar.contract.errors import BadRequest, InvalidModel
 
 from ._base import Model
 
@@ -91,6 +92,56 @@ class TensorModel(Model):
     def _unstack(self, tensor: Any) -> list[Any]:
         """As copies, since a view would hand each caller the others' answers too."""
         return [row.copy() for row in tensor] if tensor.ndim > 1 else list(tensor)
+
+
+class Spec(NamedTuple):
+    dtype: Any
+    rank: int | None
+    as_bytes: bool = False  # Its texts are to be encoded.
+
+
+class SpecifiedModel(TensorModel):
+    """It names and types its inputs. It gives its one output, or a dict of them by name."""
+
+    _specs: dict[str, Spec]
+    _may_leave_out = False
+
+    @abstractmethod
+    def _outputs(self, tensors: Tensors) -> dict[str, Any]: ...
+
+    def _tensors(self, input: Any) -> Tensors:
+        given, names = by_name_or_position(input), list(self._specs)
+        if given.keys() == set(range(len(given))) and len(given) <= len(names):
+            given = dict(zip(names, given.values(), strict=False))
+        if given.keys() - names or (len(given) < len(names) and not self._may_leave_out):
+            raise BadRequest(f"the model takes a dict of {names}, and was given {list(given)}")
+        return {
+            name: _array(name, given[name], self._specs[name]) for name in names if name in given
+        }
+
+    def _run(self, tensors: Tensors) -> Any:
+        outputs = self._outputs(tensors)
+        return next(iter(outputs.values())) if len(outputs) == 1 else outputs
+
+    def _rank(self, key: str | int) -> int | None:
+        return self._specs[str(key)].rank or None
+
+
+def _array(name: str, value: Any, spec: Spec) -> Any:
+    wanted = spec.dtype
+    with suppress(ValueError, TypeError):
+        if wanted.kind == "O" and spec.as_bytes:  # As objects, since NumPy's texts lose a last NUL.
+            return numpy.vectorize(_bytes, [object])(numpy.asarray(value, object))
+        array = numpy.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+        if array.dtype.kind in "biuf" or wanted.kind == "O":
+            cast = array.astype(wanted, copy=False)
+            if cast is array or wanted.kind not in "biu" or numpy.array_equal(cast, array):
+                return cast
+    raise BadRequest(f"the input {name!r} takes {wanted}, which cannot hold {value!r:.80}")
+
+
+def _bytes(text: str | bytes) -> bytes:
+    return text.encode() if isinstance(text, str) else b"" + text
 
 
 def by_name_or_position(input: Any) -> Tensors:

@@ -84,6 +84,12 @@ class SidecarUnavailable(ModelShelfError):
     code, _status = "sidecar_unavailable", 503
 
 
+class ServerUnavailable(ModelShelfError):
+    """A model server gave no answer, or is not set up to take models."""
+
+    code, _status = "server_unavailable", 503
+
+
 _BY_CODE = {
     kind.code: kind
     for kind in tuple(globals().values())

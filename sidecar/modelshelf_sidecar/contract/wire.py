@@ -26,6 +26,13 @@ class Loaded(TypedDict):
     lease: TimedLease | None
 
 
+class Exported(TypedDict):
+    version: int
+    revision: str
+    path: str
+    bytes: int
+
+
 class Evicted(TypedDict):
     evicted: list[int]
 
@@ -205,6 +212,7 @@ class Report(TypedDict):
     predictor: PredictorStats
     new_hits: int
     models: list[Served]
+    leases: NotRequired[list[str]]  # the timed ones that end when it unloads their models
 
 
 class Outdated(TypedDict):

@@ -50,6 +50,10 @@ class RenewBody(Empty):
     lease_seconds: LeaseSeconds
 
 
+class HoldBody(RenewBody):
+    lock: str
+
+
 class PageQuery(Struct):
     all: bool = False
     after: str = ""
@@ -143,6 +147,12 @@ async def unpin(service: Service, name: str) -> wire.Pinned:
 async def verify(service: Service, body: VerifyBody) -> wire.Verified:
     """Reads the cached files of one model or of all, and withdraws what is damaged."""
     return await service.shelf.verify(None if body.name is None else parse_name(body.name))
+
+
+@route("POST", "/v1/leases")
+async def begin_lease(service: Service, body: HoldBody) -> wire.TimedLease:
+    """Takes a timed lease on the very snapshot whose `lock` an earlier answer gave."""
+    return await service.shelf.hold(body.lock, body.lease_seconds)
 
 
 @route("PUT", "/v1/leases/{id}")

@@ -1,0 +1,32 @@
+"""A model's files in a folder that its code may write to, without changing the cache."""
+
+import os
+import shutil
+from pathlib import Path
+
+from modelshelf_sidecar import formats
+
+_SMALL_BYTES = 1 << 20
+_MAX_COPIED_BYTES = 64 << 20
+
+
+class Mirror:
+    """Weights and large files are linked. The others are copied, since root ignores their mode."""
+
+    def __init__(self) -> None:
+        self._left = _MAX_COPIED_BYTES
+
+    def add(self, source: Path, target: Path, above: frozenset[Path] = frozenset()) -> None:
+        if source.is_dir() and (real := source.resolve()) not in above:
+            target.mkdir(parents=True, exist_ok=True)
+            for name in set(os.listdir(source)) - {"__pycache__", ".git"}:
+                self.add(source / name, target / name, above | {real})
+        elif source.is_file():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            status = source.stat()
+            if status.st_size > min(_SMALL_BYTES, self._left) or formats.model_stem(source.name):
+                target.symlink_to(source)
+            else:
+                shutil.copyfile(source, target)
+                target.chmod(0o755 if status.st_mode & 0o111 else 0o644)
+                self._left -= status.st_size

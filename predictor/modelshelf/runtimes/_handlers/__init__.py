@@ -1,0 +1,1 @@
+"""TorchServe's models: their settings, and their handlers in this process."""

@@ -1,0 +1,117 @@
+"""A TorchServe handler, run in this process with the context that TorchServe gives it."""
+
+import importlib
+import inspect
+import os
+import shutil
+import tempfile
+import uuid
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ts
+from ts.context import Context, RequestProcessor
+
+from modelshelf_sidecar.contract.errors import BadRequest, InvalidModel, ModelShelfError
+
+from ..._mirror import Mirror
+from .._base import Model
+from .._locks import OneAtATime
+from .._options import Options
+from .namespace import Namespace
+from .settings import Properties, content_type, read_settings
+
+_DEFAULT_DELAY_MS = 100  # as in TorchServe
+
+Handle = Callable[[Any, Any], Any]
+
+
+class _NoMetrics:
+    def __getattr__(self, name: str) -> Callable[..., "_NoMetrics"]:
+        return lambda *_, **__: self
+
+
+class Handler(Model):
+    """`model` is the handler's object or function. It gets one batch at a time, as in a worker."""
+
+    def __init__(
+        self, path: Path, options: Options, properties: Properties, name: str | None
+    ) -> None:
+        options.require_trust("a TorchServe handler")
+        settings = read_settings(path, properties, name)
+        size = settings.numbers.get("batchSize", 1)
+        if size > 1:
+            self._batching = size, settings.numbers.get("maxBatchDelay", _DEFAULT_DELAY_MS) / 1000
+        folder = Path(tempfile.mkdtemp(prefix="modelshelf-handler-"))
+        remove = weakref.finalize(self, _remove, folder, os.getpid())
+        try:
+            Mirror().add(path, folder)
+            self._namespace, self._turn = Namespace(folder), OneAtATime()
+            weakref.finalize(self, self._namespace.close)
+            described = settings.manifest["model"]
+            gpu = int(options.device.partition(":")[2] or 0) if options.device != "cpu" else None
+            self._context = Context(
+                *(name or described.get("modelName"), str(folder), settings.manifest, size, gpu),
+                ts.__version__,
+                metrics=_NoMetrics(),
+                model_yaml_config=settings.own,
+            )
+            with self._namespace.running():
+                self.model, self._handle = self._initialized(described["handler"])
+        except BaseException:
+            remove()
+            raise
+
+    def __call__(self, input: Any) -> Any:
+        return self._batch([input])[0]
+
+    def _batch(self, items: list[Any]) -> list[Any]:
+        context = self._context
+        with self._turn, self._namespace.running():
+            context.request_ids = {index: str(uuid.uuid4()) for index in range(len(items))}
+            context.request_processor = list(map(_request, items))
+            outputs = self._handle([{"body": item} for item in items], context)
+            statuses = list(map(context.get_response_status, range(len(items))))
+        if not isinstance(outputs, list) or len(outputs) != len(items):
+            raise InvalidModel(
+                f"the handler must return a list of {len(items)}, one for each request, "
+                f"and returned {outputs!r:.80}"
+            )
+        for (code, phrase), output in zip(statuses, outputs, strict=True):
+            if code >= 400:
+                kind = BadRequest if code < 500 else ModelShelfError
+                raise kind(f"the handler answered {code} {phrase or ''}: {output!s:.500}")
+        return outputs
+
+    def _initialized(self, handler: str) -> tuple[Any, Handle]:
+        file, _, function = handler.partition(":")
+        name = file.removesuffix(".py").rpartition("/")[2]
+        if self._namespace.has(name):
+            module = self._namespace.module(name)
+        else:  # One of TorchServe's own, such as image_classifier.
+            module = importlib.import_module(f"ts.torch_handler.{name}")
+        if handle := getattr(module, function or "handle", None):
+            handle(None, self._context)
+            return handle, handle
+        members = inspect.getmembers(module, inspect.isclass)
+        classes = {kind for _, kind in members if kind.__module__ == module.__name__}
+        if len(classes := {kind for kind in classes if hasattr(kind, "handle")}) != 1:
+            raise InvalidModel(
+                f"{file} must have a function {function or 'handle'}, "
+                "or one class with a method handle"
+            )
+        instance: Any = classes.pop()()
+        instance.initialize(self._context)
+        return instance, instance.handle
+
+
+def _request(item: Any) -> Any:
+    kind = content_type(item)
+    return RequestProcessor({"body": {"content-type": kind}, "Content-Type": kind})
+
+
+def _remove(folder: Path, maker: int) -> None:
+    if os.getpid() == maker:  # A forked child must leave its parent's files.
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,281 @@
+"""What all model servers share: names, folders, leases, restarts and unconfirmed unloads.
+
+An adapter only lays a model out, registers it, calls it and unregisters it.
+"""
+
+import logging
+import os
+import re
+import threading
+import time
+import weakref
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from modelshelf_sidecar.contract.digest import digest
+from modelshelf_sidecar.contract.errors import (
+    BadRequest,
+    InvalidModel,
+    ModelNotFound,
+    ModelShelfError,
+    ServerUnavailable,
+)
+from modelshelf_sidecar.contract.locations import parse_path
+
+from .. import _calls
+from .._lease import Lease
+from .._runtime import Runtime
+from .._transport import Transport
+from ..runtimes._options import Options
+from ._journal import Journal, taken
+
+log = logging.getLogger("modelshelf")
+
+T = TypeVar("T")
+
+UNLOAD_SECONDS = 30.0
+
+_UNNOTED_SECONDS = 600  # of a lease that a crash could leave without a note
+_LEASE_SECONDS = 366 * 24 * 3600
+_RETRY_SECONDS = 1.0
+_LONGEST_PAUSE = 0.1
+
+_driven: set[tuple[int, Path]] = set()  # A process is not kept out by its own lock on a file.
+
+
+class NotLoaded(Exception):
+    """The server does not have a model that it had, so it has restarted."""
+
+
+@dataclass(eq=False)
+class Registration:
+    name: str
+    folder: Path
+    lease: Lease
+    parts: list["Registration"]
+    users: int = 1
+    restored: int = 0
+    model: Any = None
+
+
+class ModelServer(Runtime):
+    _is_elsewhere = True
+
+    def __init__(
+        self,
+        what: str,
+        folder: str | os.PathLike[str],
+        max_models: int | None,
+        load_timeout: float,
+        call_timeout: float,
+    ) -> None:
+        super().__init__()
+        if max_models is not None and (type(max_models) is not int or max_models < 1):
+            raise BadRequest(f"max_models={max_models!r:.40} must be a whole number, at least 1")
+        self._what, self._folder, self._max_models = what, parse_path(folder), max_models
+        self._load_timeout = _calls.parse_timeout(load_timeout)
+        self._call_timeout = _calls.parse_timeout(call_timeout)
+        self._lock = threading.Lock()
+        self._turns: weakref.WeakValueDictionary[str, threading.Lock] = (
+            weakref.WeakValueDictionary()
+        )
+        self._registered: dict[str, Registration] = {}
+        self._unconfirmed: set[str] = set()
+        self._is_open = False
+
+    @abstractmethod
+    def _lay_out(self, registration: Registration) -> None:
+        """Fills its folder."""
+
+    @abstractmethod
+    def _register(self, registration: Registration) -> Any:
+        """Returns the model once the server has it loaded, which it may have already."""
+
+    @abstractmethod
+    def _unregister(self, name: str) -> None:
+        """Returns only once the server has let go of it, or has never had it."""
+
+    def _name_for(self, lease: Lease) -> str:
+        readable = re.sub(r"[^A-Za-z0-9_-]", "_", lease.name).lstrip("_-")[:80] or "model"
+        return f"{readable}-v{lease.version}-{digest(lease._copy)[:10]}"
+
+    def _open(self, transport: Transport, options: Options) -> None:
+        self._claim = os.getpid(), self._folder.resolve()
+        if self._is_open or self._claim in _driven:
+            raise taken(self._folder)
+        _check_outside_caches(self._folder)
+        self._transport, self._journal, self._is_open = transport, Journal(self._folder), True
+        _driven.add(self._claim)
+        self._let_go = weakref.finalize(self, _driven.discard, self._claim)
+        for name in self._journal.names():
+            self._retry_later(name)
+
+    def _load(self, lease: Lease) -> Any:
+        if self._claim[0] != os.getpid():
+            raise BadRequest(
+                f"one process drives {self._what}, and this is a fork of it: "
+                "make the predictor after the fork, in one worker"
+            )
+        return self._acquire(lease).model
+
+    def _unload(self, model: Any) -> None:
+        if self._claim[0] == os.getpid():
+            with self._lock:
+                [registration] = (r for r in self._registered.values() if r.model is model)
+            self._release(registration)
+
+    def _close(self) -> None:
+        """What the server has not confirmed stays leased, for the next driver to take up."""
+        self._is_open = False
+        self._journal.close()
+        self._let_go()
+
+    def _call(self, registration: Registration, call: Callable[[], T]) -> T:
+        restored = registration.restored
+        try:
+            return call()
+        except NotLoaded:
+            self._restore(registration, restored)
+        try:
+            return call()
+        except NotLoaded:
+            raise ServerUnavailable(
+                f"{self._what} keeps dropping {registration.lease.name!r}: "
+                "see its log, and that nothing else loads and unloads its models"
+            ) from None
+
+    def _wait(self, is_done: Callable[[], object], seconds: float) -> bool:
+        deadline, pause = time.monotonic() + seconds, _LONGEST_PAUSE / 16
+        while not is_done():
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
+        return True
+
+    def _no_answer(self, cause: object) -> ServerUnavailable:
+        return ServerUnavailable(
+            f"no answer from {self._what} ({cause}): start it, or check the address"
+        )
+
+    def _too_slow(self) -> ServerUnavailable:
+        return ServerUnavailable(
+            f"{self._what} has not answered within {self._call_timeout:g} s: "
+            "see its log, or raise call_timeout"
+        )
+
+    def _hung(self) -> InvalidModel:
+        return InvalidModel(
+            f"{self._what} has not loaded it within {self._load_timeout:g} s: "
+            "see the server's log, or raise load_timeout"
+        )
+
+    def _acquire(self, lease: Lease) -> Registration:
+        with self._turn(name := self._name_for(lease)):
+            if registration := self._registered.get(name):  # An ensemble has it as a step, say.
+                registration.users += 1
+                return registration
+            if name in self._unconfirmed:
+                self._remove(name)
+            registration = Registration(name, self._folder / name, lease._share(), [])
+            try:
+                self._bring(registration, lease)
+            except BaseException:
+                registration.lease.close()
+                self._retry_later(name)  # Not now: the server may be stuck on this very model.
+                for part in registration.parts:
+                    self._release(part)
+                raise
+            with self._lock:
+                self._registered[name] = registration
+            return registration
+
+    def _bring(self, registration: Registration, lease: Lease) -> None:
+        for _, part in lease._parts:
+            try:
+                registration.parts.append(self._acquire(part))
+            except InvalidModel as error:
+                raise InvalidModel(f"its step {part.name!r} does not load: {error}") from None
+        # A flock ends with this process, and the server may go on reading after that.
+        if lease._lock:
+            lease_id = self._ask_sidecar(_calls.hold(lease._lock, _UNNOTED_SECONDS))["id"]
+            self._timed_leases.add(lease_id)
+            self._journal.note(registration.name, [lease_id])
+            self._ask_sidecar(_calls.renew(lease_id, _LEASE_SECONDS))
+        else:
+            self._journal.note(registration.name, [])
+        self._lay_out(registration)
+        registration.model = self._register(registration)
+
+    def _ask_sidecar(self, call: _calls.Call[T]) -> T:
+        try:
+            return self._transport.run(call)
+        except ModelShelfError as error:  # Any other error would count against the model.
+            raise ServerUnavailable(f"cannot lease the model for {self._what}: {error}") from None
+
+    def _release(self, registration: Registration) -> None:
+        with self._turn(name := registration.name):
+            registration.users -= 1
+            if registration.users:
+                return
+            with self._lock:
+                del self._registered[name]
+            try:
+                self._remove(name)
+            except ModelShelfError as error:
+                log.warning(
+                    "%r stays leased until it is unloaded: %s", registration.lease.name, error
+                )
+                self._retry_later(name)
+            registration.lease.close()
+            registration.model = None
+        for part in registration.parts:
+            self._release(part)
+
+    def _restore(self, registration: Registration, restored: int) -> None:
+        for part in registration.parts:
+            self._restore(part, part.restored)
+        with self._turn(registration.name):
+            if registration.restored == restored:  # Else another caller has done it.
+                self._register(registration)
+                registration.restored += 1
+
+    def _remove(self, name: str) -> None:
+        """The caller has its turn."""
+        self._unregister(name)
+        self._journal.delete_files(name)
+        for lease_id in self._journal.leases(name):
+            with suppress(ModelNotFound):
+                self._transport.run(_calls.release(lease_id))
+            self._timed_leases.discard(lease_id)
+        self._journal.forget(name)
+        self._unconfirmed.discard(name)
+
+    def _retry_later(self, name: str) -> None:
+        self._timed_leases.difference_update(self._journal.leases(name))
+        self._unconfirmed.add(name)
+        threading.Thread(
+            target=self._retry, args=(name,), name="modelshelf-unload", daemon=True
+        ).start()
+
+    def _retry(self, name: str) -> None:
+        """A thread for each, so that one that hangs keeps no other."""
+        while self._is_open and name in self._unconfirmed:
+            with self._turn(name), suppress(ModelShelfError, OSError):
+                if name in self._unconfirmed:
+                    self._remove(name)
+                return
+            time.sleep(_RETRY_SECONDS)
+
+    def _turn(self, name: str) -> threading.Lock:
+        with self._lock:
+            return self._turns.setdefault(name, threading.Lock())
+
+
+def _check_outside_caches(folder: Path) -> None:
+    for above in (real := folder.resolve(), *real.parents):
+        if (above / "modelshelf.json").exists() and (above / "snapshots").is_dir():
+            raise BadRequest(f"{folder} is in the cache folder {above}: choose one outside it")

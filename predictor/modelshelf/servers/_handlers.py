@@ -1,0 +1,20 @@
+"""A way out of TorchServe: its handlers, with no server."""
+
+import os
+from typing import Any
+
+from .._lease import Lease
+from .._runtime import Runtime
+from ..runtimes._handlers.model import Handler
+from ..runtimes._handlers.settings import read_properties
+
+
+class TorchServeHandlers(Runtime):
+    """Runs each model's handler in this process. It needs `trust_code=True`."""
+
+    def __init__(self, *, config_properties: str | os.PathLike[str] | None = None) -> None:
+        super().__init__()
+        self._properties = read_properties(config_properties)
+
+    def _load(self, lease: Lease) -> Any:
+        return Handler(lease.path, self._options, self._properties, lease.name)
