@@ -49,6 +49,7 @@ def upload_customers(bucket, folder):
 
 
 @pytest.mark.parametrize("preload", [["--preload"], []])
+@pytest.mark.xdist_group("gunicorn")  # Each keeps all cores busy for a while.
 def test_the_service_under_gunicorn(bucket, relay, tmp_path, background, preload):
     expected, port, cache = upload_customers(bucket, tmp_path / "up"), free_port(), tmp_path / "c"
 

@@ -31,6 +31,9 @@ def test_a_plain_copy_of_the_latest(repository, tmp_path):
     statuses = [(to / name).lstat() for name in FILES]
     assert {(status.st_mode, status.st_nlink) for status in statuses} == {(0o100644, 1)}
 
+    repository.put({"m/LATEST": b"1"})
+    assert "is a higher version than 1" in run("pull", f"{repository.uri}/m", "--to", to).stderr
+    repository.delete("m/LATEST")
     write(to, {"2/w": b"edited"})
     refused = run("pull", f"{repository.uri}/m", "--to", to)
     assert (refused.returncode, f"{to}/2/w exists, and differs" in refused.stderr) == (2, True)

@@ -27,7 +27,10 @@ def test_every_route_answers_as_the_spec_says(sidecar, bucket):
     bucket.put({"m/1/model.onnx": "onnx"})
     spec = sidecar.ask("GET", "/openapi.json").json
     validate(spec)
-    lease = sidecar.load("m", lease_seconds=60).json["lease"]
+    loaded = sidecar.load("m", lease_seconds=60).json
+    lease, renewal = loaded["lease"], {"lease_seconds": 5}
+    bodies = {"renew_lease": renewal, "begin_lease": renewal | {"lock": loaded["lock"]}}
+    assert sidecar.ask("POST", "/v1/leases", renewal | {"lock": "/"}).refusal == (404, "not_found")
     assert lease["expires"] == pytest.approx(time.time() + 60, abs=30)
 
     seen = set()
@@ -35,7 +38,7 @@ def test_every_route_answers_as_the_spec_says(sidecar, bucket):
         for method, operation in operations.items():
             if operation["operationId"] in ("events", "report"):  # They are in test_two_tiers.py.
                 continue
-            body = {"lease_seconds": 5} if operation["operationId"] == "renew_lease" else None
+            body = bodies.get(operation["operationId"])
             reply = sidecar.ask(method.upper(), path.format(name="m", id=lease["id"]), body)
             answer = operation["responses"].get(
                 str(reply.status), operation["responses"]["default"]

@@ -50,7 +50,8 @@ def test_a_bucket_on_demand(bucket, polling, pytestconfig):
             for name in ("none", ".x", "bad")
         }
         assert statuses == {"none": 404, ".x": 404, "bad": 500}
-        assert ask("/v1/models/m1:predict", {}).status == 400
+        for wrong in ({}, {"instances": [[1], [1, 2]]}):
+            assert ask("/v1/models/m1:predict", wrong).status == 400
         assert [
             ask(f"/v2/repository/models/m3/{verb}").status for verb in ("load", "unload", "unload")
         ] == [200, 200, 404]

@@ -145,17 +145,46 @@ class Handler:
     assert not [name for name in sys.modules if name.startswith("_modelshelf_model")]
 
 
+@pytest.mark.parametrize(
+    "load",
+    [
+        "sys.path.insert(0, folder + '/src'); thing = foreign(b'cnet\\nThing\\n(tR.')",
+        "sys.path.append(folder + '/src'); thing = pickle.loads(b'cnet\\nThing\\n(tR.')",
+        "shutil.copytree(folder + '/src', folder + '/new'); importlib.invalidate_caches(); "
+        "thing = importlib.import_module('new.net').Thing",
+    ],
+    ids=["by a library", "by pickle", "unpacked"],
+)
+def test_code_that_shows_only_as_a_handler_starts_does_not_mix(serve, attach, tmp_path, load):
+    code = f"""
+import importlib, os, pickle, shutil, sys
+from pickle import _loads as foreign
+folder = os.path.dirname(__file__)
+{load}
+def handle(data, context): return [thing.word]
+"""
+    for word in "ab":
+        files = handler_model(code, **{"src/net": f"class Thing: word = {word!r}"})
+        write(tmp_path / "models", under(word, files))
+    predictor = attach(serve("--models", tmp_path / "models"), None, trust_code=True)
+
+    assert [predictor.predict(word, None) for word in "aba"] == list("aba")
+    assert {"net", "new", "new.net"}.isdisjoint(sys.modules)
+
+
 def test_handlers_that_are_refused(serve, attach, tmp_path):
     files = under("short", handler_model("def handle(data, context): return []"))
     files |= under("classless", handler_model("")) | under(
         "config", handler_model("", "batchSize: x")
     )
+    files |= under("exits", handler_model("import sys; sys.exit()"))
     sidecar = serve("--models", write(tmp_path / "models", files))
     predictor = attach(sidecar, None, trust_code=True)
 
     with pytest.raises(InvalidModel, match="give trust_code=True"):
         attach(sidecar, None).load("short")
     for name, cause in {
+        "exits": "called sys.exit",
         "short": "must return a list of 1",
         "classless": "must have a function handle, or one class",
         "config": "batchSize of 'model-config.yaml' is 'x'",
@@ -176,6 +205,7 @@ def test_properties_as_people_save_them(saved, tmp_path):
     write(tmp_path, {"clean": PROPERTIES, "saved": saved, "cut": PROPERTIES.replace("\\", "")})
 
     assert read_properties(tmp_path / "saved") == read_properties(tmp_path / "clean") != {}
+    assert read_properties(write(tmp_path, {"plain": "load_models=all"}) / "plain") == {}
     with pytest.raises(BadRequest, match="with a backslash at the end"):
         read_properties(tmp_path / "cut")
 

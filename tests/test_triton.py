@@ -8,6 +8,7 @@ import pytest
 from modelshelf import BadRequest, InvalidModel, ModelInUse
 from support.archives import tar
 from support.helpers import until
+from support.sidecar import run
 
 pytestmark = [pytest.mark.outside, pytest.mark.xdist_group("triton")]
 
@@ -71,15 +72,62 @@ def test_an_ensemble_holds_and_follows_its_steps(triton, bucket, polling, drive)
     assert triton.ask(predictor, "a") == 100
 
 
+def test_an_ensemble_outlives_a_broken_step(triton, bucket, sidecar, drive):
+    bucket.put(triton.model("a", 1, 1) | ensemble("e", 'model_name: "a"', 'model_name: "a"'))
+    predictor = drive(sidecar, triton)
+    predictor.load("e")
+    bucket.put(triton.model("a", 2, 2, start="raise ValueError"))
+
+    assert (
+        "its step 'a' does not load"
+        in run("refresh", "a", "--wait", "--sidecar", sidecar.url).stderr
+    )
+    assert triton.ask(predictor, "e") == 2
+    predictor.evict("e")
+    assert triton.ask(predictor, "e") == 2
+
+
+def test_warm_up_data_comes_along(triton, bucket, sidecar, drive):
+    files = triton.model("m", 1, 1) | {"m/warmup/raw": bytes(4)}
+    files["m/config.pbtxt"] += """model_warmup [{ name: "w" batch_size: 1 inputs {
+        key: "x" value { data_type: TYPE_FP32 dims: 1 input_data_file: "raw" } } }]"""
+    bucket.put(files)
+
+    assert triton.ask(drive(sidecar, triton), "m") == 1
+
+
+def test_a_driver_leaves_only_when_it_is_done(triton, bucket, sidecar, drive, program):
+    bucket.put(triton.model("m", 1, 1))
+    with (old := drive(sidecar, triton)).use("m"):
+        old.close()
+        with pytest.raises(ModelInUse, match="one process drives"):
+            drive(sidecar, triton)
+    until(lambda: not triton.loaded() and not list(triton.folder.glob(".*.json")))
+
+    script = program()
+    script.do(f"""
+        from modelshelf.servers import Triton
+        runtime = Triton({triton.address!r}, **{triton.options!r})
+        predictor = Predictor(sidecar={sidecar.url!r}, runtime=runtime)
+        predictor.load("m")
+    """)
+    script.process.stdin.close()
+    script.process.wait()
+    assert (triton.loaded(), sidecar.client.evict("m")) == ([], [1])
+
+
 def test_ensembles_that_cannot_be(triton, bucket, sidecar, drive):
     bucket.put(ensemble("circle", 'model_name: "circle"', 'model_name: "circle"'))
-    bucket.put(ensemble("lacking", 'model_name: "none"', 'model_name: "none"'))
+    bucket.put(
+        ensemble("lacking", 'model_name: "a"', 'model_name: "none"') | triton.model("a", 1, 1)
+    )
     predictor = drive(sidecar, triton)
 
     with pytest.raises(InvalidModel, match="'circle' has 'circle' as a step"):
         predictor.load("circle")
     with pytest.raises(InvalidModel, match="has the step 'none', and 'none' is not among"):
         predictor.load("lacking")
+    assert sidecar.client.evict("a") == [1]
 
 
 def test_texts_and_batches_from_a_sagemaker_archive(triton, bucket, sidecar, drive, background):

@@ -50,6 +50,7 @@ class Lease:
         self.local: bool = answer["local"]
         self.hit: bool = answer["hit"]
         self._hold, self._lock = hold, answer["lock"]
+        self._own_bytes = self.bytes
         self._parts: list[tuple[Key, Lease]] = []  # the other models that it is made of
         # One revision can have a damaged or deleted copy, and then another.
         inode = hold.status.st_ino if hold else None
@@ -64,7 +65,13 @@ class Lease:
     def _add_part(self, key: Key, part: "Lease") -> None:
         """With another revision of a part, the whole is another copy."""
         self._parts.append((key, part))
-        self._copy, self.bytes = (*self._copy, part._copy), self.bytes + part.bytes
+        self._copy = (*self._copy, part._copy)
+        distinct = {other._copy: other._own_bytes for _, other in self._all_parts()}
+        self.bytes = self._own_bytes + sum(distinct.values())
+
+    @property
+    def _identity(self) -> tuple[str, str]:
+        return self.name, self.revision + "".join(part.revision for _, part in self._all_parts())
 
     def _all_parts(self) -> Iterator[tuple[Key, "Lease"]]:
         for key, part in self._parts:

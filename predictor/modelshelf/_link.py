@@ -151,7 +151,13 @@ class Link:
         residents: dict[Key, Resident | None] = dict.fromkeys([*loading, *behind])
         residents |= self._memory.serving()
 
-        def entry(key: Key, lease: Lease | None, resident: Resident | None) -> Served:
+        def entry(key: Key, lease: Lease | None, whole: Key) -> Served:
+            resident, setback = residents[whole], behind.get(whole)
+            if setback and key != whole:  # The whole's setback is that of the part which differs.
+                tried = setback.parts.get(key)
+                setback = (
+                    setback._replace(revision=tried) if lease and tried != lease.revision else None
+                )
             return {
                 "name": key[0],
                 "asked": key[1],
@@ -159,18 +165,16 @@ class Link:
                 "revision": lease.revision if lease else None,
                 "hits": resident.hits if resident else 0,
                 "busy": bool(resident and resident.users),
-                "loading": key in loading,
-                "error": behind[key].failure.message[:1000] if key in behind else None,
+                "loading": whole in loading,
+                "error": setback.failure.message[:1000] if setback else None,
                 "path": str(lease.path) if lease else None,
-                "setback": behind[key].on_the_wire() if key in behind else None,
+                "setback": setback.on_the_wire() if setback else None,
             }
 
-        return [
-            entry(key, lease, resident)
-            for whole, resident in residents.items()
-            for key, lease in (
-                [(whole, resident.lease), *resident.lease._all_parts()]
-                if resident
-                else [(whole, None)]
+        served = []
+        for whole, resident in residents.items():
+            served.append(entry(whole, resident.lease if resident else None, whole))
+            served += (
+                entry(*part, whole) for part in (resident.lease._all_parts() if resident else ())
             )
-        ]
+        return served

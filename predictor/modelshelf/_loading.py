@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -23,8 +24,9 @@ from modelshelf_sidecar.contract.recent import Recent
 from . import _calls
 from ._admission import Admission
 from ._lease import Key, Lease
-from ._memory import Memory, Resident
+from ._memory import ROOM_WAIT_SECONDS, Memory, Resident
 from ._outcome import Outcome
+from ._runtime import PartFailed
 from ._transport import Transport
 from ._workers import Workers
 
@@ -40,6 +42,7 @@ class Setback(NamedTuple):
 
     revision: str | None  # None if the sidecar gave none
     failure: Failure
+    parts: dict[Key, str]  # the revisions of those that were tried with it
 
     def on_the_wire(self) -> wire.Setback:
         return {"revision": self.revision, "code": self.failure.kind.code}
@@ -57,6 +60,7 @@ class Loading:
         self._transport, self._memory, self._admission = transport, memory, admission
         self.behind: Recent[Key, Setback] = Recent(1000)
         self._failures: Recent[tuple[str, str], Failure] = Recent(10_000)  # by name and revision
+        self._failed_parts: Recent[tuple[str, str], None] = Recent(1000)
         self.after_fork()
 
     def after_fork(self) -> None:
@@ -86,6 +90,12 @@ class Loading:
         with self._lock:
             return {*self._waiters, *self._renewing}
 
+    def wind_down(self) -> None:
+        """Waits for the loads and unloads that are under way, unless one hangs."""
+        deadline = time.monotonic() + ROOM_WAIT_SECONDS
+        while (self.in_progress() or self._memory.is_unloading) and time.monotonic() < deadline:
+            time.sleep(0.01)
+
     def renew_all(self, name: str) -> None:
         """Loads what the sidecar has for a loaded model now. The old one answers until then."""
         wholes = self._made_of(name)
@@ -95,7 +105,7 @@ class Loading:
 
     def renew_soon(self, key: Key, revision: str | None) -> None:
         for whole in self._made_of(key[0]):
-            self._renew_soon(whole, None)
+            self._renew_soon(whole, revision)
         self._renew_soon(key, revision)
 
     def _made_of(self, name: str) -> list[Key]:
@@ -104,7 +114,8 @@ class Loading:
 
     def _renew_soon(self, key: Key, revision: str | None) -> None:
         setback = self.behind.get(key)
-        if setback and setback.failure.is_fresh and revision in (None, setback.revision):
+        tried = (None, setback.revision, *setback.parts.values()) if setback else ()
+        if setback and setback.failure.is_fresh and revision in tried:
             return
         with self._lock:
             if key not in self._renewing:
@@ -175,6 +186,11 @@ class Loading:
             assert resident  # Nothing else loads a key during its turn.
             return resident
         except (InvalidModel, ModelTooLarge) as error:
+            for _ in range(FALLBACK_VERSIONS if self._failed_parts else 0):
+                with suppress(ModelShelfError):
+                    resident = self._load(key, self._lease(name, version, falls_back=True))
+                    log.warning("%r is served with a lower version of a step: %s", name, error)
+                    return resident
             for lower in self._versions_below_latest(name) if version is None else ():
                 with suppress(ModelShelfError):
                     resident = self._load(key, self._lease(name, lower))
@@ -191,10 +207,10 @@ class Loading:
 
     def _bring(self, key: Key) -> Resident | None:
         """None if the revision that the sidecar gives answers for the key already."""
-        revision, resident = None, None
+        revision, parts, resident = None, {}, None
         try:
             lease = self._lease(*key)
-            revision = lease.revision
+            revision, parts = lease.revision, {k: part.revision for k, part in lease._all_parts()}
             if lease._copy != self._memory.copy_for(key):
                 resident = self._load(key, lease)
         except ModelNotFound:
@@ -203,33 +219,52 @@ class Loading:
             raise
         except ModelShelfError as error:
             earlier = self.behind.get(key)
-            same = earlier.failure if earlier and earlier.revision == revision else None
+            same = (
+                earlier.failure
+                if earlier and (earlier.revision, earlier.parts) == (revision, parts)
+                else None
+            )
             if not (same and same.is_fresh):
-                self.behind[key] = Setback(revision, Failure.of(error, same))
+                self.behind[key] = Setback(revision, Failure.of(error, same), parts)
             self._memory.changed = True
             raise
         self.behind.pop(key, None)
         return resident
 
-    def _lease(self, name: str, version: int | None, within: tuple[str, ...] = ()) -> Lease:
+    def _lease(
+        self, name: str, version: int | None, falls_back: bool = False, within: tuple[str, ...] = ()
+    ) -> Lease:
         """With its parts, `within` being the models that it is a part of."""
         if name in within or len(within) > MAX_NESTING:
             raise InvalidModel(
                 f"{' has '.join(map(repr, (*within, name)))} as a step: end that circle, "
                 f"or nest at most {MAX_NESTING} deep"
             )
-        lease = self._transport.run(_calls.load(name, version, None))
-        for key in self._parts_of(lease):
-            try:
-                lease._add_part(key, self._lease(*key, (*within, name)))
-            except (ModelNotFound, BadRequest) as error:
-                raise InvalidModel(f"{name!r} has the step {key[0]!r}, and {error}") from None
+        with ExitStack() as unless_whole:  # An error's traceback would keep it held.
+            lease = self._transport.run(_calls.load(name, version, None))
+            unless_whole.callback(lease.close)
+            for key in self._parts_of(lease):
+                try:
+                    lease._add_part(key, self._lease_part(key, falls_back, (*within, name)))
+                except (ModelNotFound, BadRequest) as error:
+                    raise InvalidModel(f"{name!r} has the step {key[0]!r}, and {error}") from None
+            unless_whole.pop_all()
         return lease
+
+    def _lease_part(self, key: Key, falls_back: bool, within: tuple[str, ...]) -> Lease:
+        part = self._lease(*key, falls_back, within)
+        if falls_back and key[1] is None and part._identity in self._failed_parts:
+            for lower in self._versions_below_latest(key[0]):
+                part.close()
+                if (
+                    part := self._lease(key[0], lower, True, within)
+                )._identity not in self._failed_parts:
+                    break
+        return part
 
     def _load(self, key: Key, lease: Lease) -> Resident:
         """Takes the lease over."""
-        revisions = lease.revision + "".join(part.revision for _, part in lease._all_parts())
-        identity, me = (lease.name, revisions), threading.get_ident()
+        identity, me = lease._identity, threading.get_ident()
         # "latest" and its number are one model, and must not be loaded side by side.
         with self._turn(identity), ExitStack() as unless_loaded:
             unless_loaded.callback(lease.close)
@@ -242,6 +277,8 @@ class Loading:
                 resident = self._admission.load(key, lease, me, beside=old)
             except (InvalidModel, ModelTooLarge) as error:
                 self._failures[identity] = Failure.of(error, earlier)
+                if isinstance(error.__cause__, PartFailed):
+                    self._failed_parts[error.__cause__.identity] = None
                 raise
             finally:
                 if old:

@@ -84,6 +84,10 @@ class Memory:
         return self._loaded + self._reserved + self._leaving
 
     @property
+    def is_unloading(self) -> bool:
+        return bool(self._unloading)
+
+    @property
     def count(self) -> int:
         return len(self._residents)
 
@@ -197,14 +201,14 @@ class Memory:
     def trim(self) -> None:
         with _lock:
             leaving = self._evict(self._victims(self._shortfall(0)))
-        self._unload(leaving)
+        self._unload_unhurried(leaving)
 
     def give_way(self, path: str) -> None:
         """Unloads the model at this path if it is idle, as the disk has a better use for it."""
         with _lock:
             idle = (r for r in self._residents.values() if not r.users)
             leaving = self._evict([r for r in idle if r.has(path)])
-        self._unload(leaving)
+        self._unload_unhurried(leaving)
 
     def forget(self, key: Key) -> None:
         with _lock:
@@ -299,6 +303,13 @@ class Memory:
         self._leaving += resident.size
         self._unloading[resident.lease.name] += 1
         self.changed = True
+
+    def _unload_unhurried(self, residents: list[Resident]) -> None:
+        """A server takes its time, which the thread that reports to the sidecar does not have."""
+        if residents and self._gauge.is_blind:
+            self._background.submit(partial(self._unload, residents))
+        else:
+            self._unload(residents)
 
     def _unload(self, residents: list[Resident], thorough: bool = False) -> None:
         if not residents:

@@ -5,10 +5,24 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from modelshelf_sidecar.contract.errors import InvalidModel
+
 from . import runtimes
 from ._lease import Key, Lease
 from ._transport import Transport
 from .runtimes._options import Options, inherited
+
+
+class PartFailed(InvalidModel):
+    """Says which, so that a lower version of that part can be tried."""
+
+    identity: tuple[str, str]
+
+    @classmethod
+    def of(cls, part: Lease, error: InvalidModel) -> "PartFailed":
+        failed = cls(f"its step {part.name!r} does not load: {error}")
+        failed.identity = error.identity if isinstance(error, PartFailed) else part._identity
+        return failed
 
 
 class Runtime(ABC):

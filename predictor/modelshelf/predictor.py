@@ -1,5 +1,6 @@
 """Predictions by name: acquire the model, run it, release it."""
 
+import atexit
 import os
 import threading
 import weakref
@@ -101,12 +102,16 @@ class Predictor:
             self._admission = Admission(self._memory, gauge, recipe)
             self._loading = Loading(self._transport, self._memory, self._admission, runner._parts)
             self._link = Link(self._transport, self._memory, self._loading, runner._timed_leases)
+            if runner._is_elsewhere:  # so that the server is free for the next predictor
+                undo.callback(self._loading.wind_down)
             undo.callback(self._link.close)
             undo.callback(self._memory.close)
             weakref.finalize(self, self._link.stop).atexit = False
             self._preload(first)
             self._close = undo.pop_all().close
         _open.add(self)
+        if runner._is_elsewhere:  # Else the server would keep its models, and they their leases.
+            atexit.register(_close_at_exit, weakref.ref(self), os.getpid())
 
     def predict(
         self, name: str, input: Any, version: Version = "latest", timeout: float | None = None
@@ -279,6 +284,11 @@ def _not_callable(resident: Resident) -> BadRequest:
         f"{resident.lease.name!r} was loaded as a {type(resident.model).__name__}, which "
         "cannot be called: have loader= return a function, or reach the object through use()"
     )
+
+
+def _close_at_exit(reference: "weakref.ref[Predictor]", maker: int) -> None:
+    if (predictor := reference()) and os.getpid() == maker:
+        predictor.close()
 
 
 _open: weakref.WeakSet[Predictor] = weakref.WeakSet()

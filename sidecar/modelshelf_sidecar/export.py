@@ -5,13 +5,13 @@ import filecmp
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from .catalog import Catalog
 from .contract.digest import ID_LENGTH
-from .contract.errors import BadRequest, ModelShelfError
+from .contract.errors import BadRequest, ModelInUse, ModelShelfError
 from .contract.locations import Location, check_apart
+from .contract.names import version_number
 from .contract.sizes import parse_size
 from .contract.wire import Exported
 from .poller import Polling
@@ -41,8 +41,7 @@ async def export(
         raise BadRequest(f"{destination} and {location} overlap: choose another folder") from None
     name = str(location).partition("?")[0].rpartition("/")[2]
     catalog = Catalog(None, {name: open_source(location)}, 1, ready_file, {name: selection})
-    folder = CacheFolder(destination / _SCRATCH)
-    folder.claim()
+    folder = _scratch(destination)
     shelf = Shelf(folder, catalog, Patience(), Polling(0, 1))
     shelf.fetcher.is_always_wary = True  # There is no afterwards in which to check.
     try:
@@ -64,6 +63,7 @@ async def export(
             revision = (await catalog.resolve(name, snapshot.version)).revision
             root, entry, paths = revision.local_root, revision.entry, sorted(revision.paths)
         await shelf.stop()
+        _check_is_highest(entry, snapshot.version, destination)
         await asyncio.to_thread(_deliver, root, paths, destination, folder, bool(snapshot.folder))
     except ModelShelfError:
         await shelf.stop()
@@ -77,6 +77,34 @@ async def export(
         "path": path,
         "bytes": snapshot.size,
     }
+
+
+def _scratch(destination: Path) -> CacheFolder:
+    try:
+        destination.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadRequest(
+            f"cannot make {destination}: {error.strerror}; choose another folder"
+        ) from None
+    if (destination / _SCRATCH).is_symlink():
+        raise BadRequest(f"{destination / _SCRATCH} is a link, and the name is needed: remove it")
+    try:
+        (folder := CacheFolder(destination / _SCRATCH)).claim()
+    except ModelInUse:
+        raise ModelInUse(
+            f"another pull is writing to {destination}: wait until it is done"
+        ) from None
+    return folder
+
+
+def _check_is_highest(entry: str, version: int, destination: Path) -> None:
+    """A server takes the highest version there, which would undo a rollback."""
+    for other in destination.iterdir() if version_number(entry) is not None else ():
+        if (version_number(other.name) or 0) > version and other.is_dir():
+            raise BadRequest(
+                f"{other} is a higher version than {version}, and a server would take that one: "
+                "move it away, or choose an empty folder"
+            )
 
 
 def _deliver(root: Path, paths: list[str], to: Path, scratch: CacheFolder, is_ours: bool) -> None:
@@ -106,14 +134,15 @@ def _deliver(root: Path, paths: list[str], to: Path, scratch: CacheFolder, is_ou
 
 def _lacking(root: Path, paths: list[str], to: Path) -> Iterator[str]:
     for path in paths:
-        with suppress(FileNotFoundError):
-            if not (root / path).is_dir() and not filecmp.cmp(
-                root / path, to / path, shallow=False
-            ):
-                raise BadRequest(
-                    f"{to / path} exists, and differs from the model's: "
-                    "move it away, or choose an empty folder"
-                )
-            if (to / path).exists():
-                continue
-        yield path
+        source, target = root / path, to / path
+        if not os.path.lexists(target):
+            yield path
+        elif not (
+            target.is_dir()
+            if source.is_dir()
+            else target.is_file() and filecmp.cmp(source, target, shallow=False)
+        ):
+            raise BadRequest(
+                f"{target} exists, and differs from the model's: "
+                "move it away, or choose an empty folder"
+            )

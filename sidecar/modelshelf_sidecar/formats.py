@@ -9,6 +9,7 @@ from pathlib import Path
 from .contract.errors import InvalidModel
 
 MAX_HEADER_BYTES = 100_000_000  # The safetensors format's own limit; indexes get the same.
+TRITON_FOLDERS = ("warmup", "initial_state")  # They lie beside the versions, and belong to each.
 
 _ARCHIVES = (".tar.gz", ".tgz", ".tar", ".zip", ".mar")
 # In order of precedence, for a folder that holds several.

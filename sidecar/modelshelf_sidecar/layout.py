@@ -78,7 +78,10 @@ class Layout:
             entry = self._folders[version]
             left_out = self.beside_versions
             beside = [file for file in self._listing.files if not _is_latest_file(file)]
-            files = [*beside, *self._listing.below(entry)]
+            shared = (
+                file for folder in self._triton_folders for file in self._listing.below(folder)
+            )
+            files = [*beside, *shared, *self._listing.below(entry)]
         elif entry := self._hub_snapshot() or "":
             files = self._listing.below(entry)
         else:
@@ -88,8 +91,13 @@ class Layout:
         return Revision(self.source, version, self._root, entry, listed, left_out)
 
     @cached_property
+    def _triton_folders(self) -> set[str]:
+        is_tritons = any(file.path == "config.pbtxt" for file in self._listing.files)
+        return {*self._listing.folders} & {*formats.TRITON_FOLDERS} if is_tritons else set()
+
+    @cached_property
     def beside_versions(self) -> frozenset[str]:
-        others = {*self._listing.folders} - {*self._folders.values()}
+        others = {*self._listing.folders} - {*self._folders.values(), *self._triton_folders}
         return frozenset({*others, "LATEST", *(file.path for file in self._listing.files)})
 
     def _version_folders(self) -> dict[int, str]:

@@ -82,15 +82,35 @@ class Gate:
         self._opened.set()
 
 
-class Relay(ThreadingHTTPServer):
+class InThread(ThreadingHTTPServer):
     request_queue_size = 256
 
+    def start(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        """A sidecar hangs up when it is killed, and on a body that it does not want."""
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+
+class Relay(InThread):
     def __init__(self, upstream_port):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream_port, self.url = upstream_port, f"http://127.0.0.1:{self.server_port}"
         self.requests, self._gates = [], []
         self.fault = lambda request: None  # may change the request, and return a fault
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        self.start()
 
     def amend(self, request, status, headers, body):
         return status, headers, body
@@ -112,17 +132,10 @@ class Relay(ThreadingHTTPServer):
     def stop(self):
         for gate in self._gates:
             gate.open()
-        self.shutdown()
-        self.server_close()
-
-    def handle_error(self, request, client_address):
-        """A killed sidecar breaks its connections."""
+        super().stop()
 
 
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
+class _Handler(Handler):
     def do_GET(self):
         request = Request(self.command, self.path, dict(self.headers), self)
         self.server.requests.append(request)
@@ -170,6 +183,3 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {name: value for name, value in response.getheaders() if name.lower() not in hop}
         length = response.getheader("Content-Length", len(body))
         return response.status, {**headers, "Content-Length": length}, body
-
-    def log_message(self, *_):
-        pass

@@ -2,17 +2,13 @@
 
 import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-from .relay import Request
+from .relay import Handler, InThread, Request
 
 
-class Site(ThreadingHTTPServer):
+class Site(InThread):
     """It has one file, and no HEAD."""
-
-    request_queue_size = 256
 
     def __init__(self, data=b"", tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -22,7 +18,7 @@ class Site(ThreadingHTTPServer):
         self.data, self.requests, self.headers = data, [], {}
         self.has_ranges, self.has_etag, self.framing = True, True, "length"
         self.cuts = 0  # how many of the next whole bodies end halfway
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        self.start()
 
     def answer(self, request):
         return self.file(request, self.data)
@@ -35,18 +31,8 @@ class Site(ThreadingHTTPServer):
         span = {"Content-Range": f"bytes {request.start}-{end - 1}/{len(data)}"}
         return 206, etag | span | self.headers, data[request.start : end]
 
-    def stop(self):
-        self.shutdown()
-        self.server_close()
 
-    def handle_error(self, request, client_address):
-        """A sidecar hangs up on a body that it does not want."""
-
-
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
+class _Handler(Handler):
     def do_GET(self):
         site, request = self.server, Request(self.command, self.path, dict(self.headers))
         site.requests.append(request)
@@ -70,9 +56,6 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         self.rfile.read(int(self.headers["Content-Length"]))
         self.do_GET()
-
-    def log_message(self, *_):
-        pass
 
 
 class Hub(Site):

@@ -28,7 +28,7 @@ from modelshelf_sidecar.contract.locations import parse_path
 
 from .. import _calls
 from .._lease import Lease
-from .._runtime import Runtime
+from .._runtime import PartFailed, Runtime
 from .._transport import Transport
 from ..runtimes._options import Options
 from ._journal import Journal, taken
@@ -80,6 +80,8 @@ class ModelServer(Runtime):
         self._load_timeout = _calls.parse_timeout(load_timeout)
         self._call_timeout = _calls.parse_timeout(call_timeout)
         self._lock = threading.Lock()
+        self._change = threading.Condition(self._lock)
+        self._in_hand = self._retrying = 0  # models that are loading or loaded, and late unloads
         self._turns: weakref.WeakValueDictionary[str, threading.Lock] = (
             weakref.WeakValueDictionary()
         )
@@ -120,19 +122,43 @@ class ModelServer(Runtime):
                 f"one process drives {self._what}, and this is a fork of it: "
                 "make the predictor after the fork, in one worker"
             )
-        return self._acquire(lease).model
+        self._count(in_hand=1)
+        try:
+            if not self._is_open:
+                raise BadRequest("this predictor is closed: make a new one")
+            return self._acquire(lease).model
+        except BaseException:
+            self._count(in_hand=-1)
+            raise
 
     def _unload(self, model: Any) -> None:
         if self._claim[0] == os.getpid():
             with self._lock:
                 [registration] = (r for r in self._registered.values() if r.model is model)
-            self._release(registration)
+            try:
+                self._release(registration)
+            finally:
+                self._count(in_hand=-1)
 
     def _close(self) -> None:
         """What the server has not confirmed stays leased, for the next driver to take up."""
-        self._is_open = False
-        self._journal.close()
-        self._let_go()
+        with self._change:
+            self._is_open = False
+            self._change.wait_for(lambda: not self._retrying, UNLOAD_SECONDS)
+            self._leave_if_idle()
+
+    def _leave_if_idle(self) -> None:
+        """Not before, or a late unload would take a successor's model. The caller has the lock."""
+        if not (self._is_open or self._in_hand or self._retrying):
+            self._journal.close()
+            self._let_go()
+
+    def _count(self, in_hand: int = 0, retrying: int = 0) -> None:
+        with self._change:
+            self._in_hand += in_hand
+            self._retrying += retrying
+            self._leave_if_idle()
+            self._change.notify_all()
 
     def _call(self, registration: Registration, call: Callable[[], T]) -> T:
         restored = registration.restored
@@ -198,7 +224,7 @@ class ModelServer(Runtime):
             try:
                 registration.parts.append(self._acquire(part))
             except InvalidModel as error:
-                raise InvalidModel(f"its step {part.name!r} does not load: {error}") from None
+                raise PartFailed.of(part, error) from None
         # A flock ends with this process, and the server may go on reading after that.
         if lease._lock:
             lease_id = self._ask_sidecar(_calls.hold(lease._lock, _UNNOTED_SECONDS))["id"]
@@ -263,11 +289,15 @@ class ModelServer(Runtime):
 
     def _retry(self, name: str) -> None:
         """A thread for each, so that one that hangs keeps no other."""
-        while self._is_open and name in self._unconfirmed:
+        while name in self._unconfirmed:
             with self._turn(name), suppress(ModelShelfError, OSError):
-                if name in self._unconfirmed:
-                    self._remove(name)
-                return
+                self._count(retrying=1)
+                try:
+                    if self._is_open and name in self._unconfirmed:
+                        self._remove(name)
+                    return
+                finally:
+                    self._count(retrying=-1)
             time.sleep(_RETRY_SECONDS)
 
     def _turn(self, name: str) -> threading.Lock:

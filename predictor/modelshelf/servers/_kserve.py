@@ -1,6 +1,8 @@
 """A predictor as the model repository of KServe's ModelServer."""
 
 import asyncio
+import base64
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -16,6 +18,7 @@ from modelshelf_sidecar.contract import errors
 
 from .. import _calls
 from ..predictor import Predictor
+from ..runtimes._tensors import TensorModel
 
 _WORTH_A_RETRY = (
     errors.CacheFull,
@@ -87,10 +90,26 @@ class _OnDemand(InferenceModel):  # type: ignore[misc]
                     return answer
                 if verb != InferenceVerb.PREDICT:
                     raise NotImplementedError("only a kserve.Model of your own can explain")
-                output = await self._predictor._acall(resident, _input(body), None)
+                with _blaming_the_input():
+                    input = _input(body)
+                    if in_rows := isinstance(resident.model, TensorModel) and _are_rows(input):
+                        input = _columns(input)
+                    output = await self._predictor._acall(resident, input, None)
         if isinstance(body, kserve.InferRequest):
             return _response(body, self.name, resident.lease.version, output), {}
-        return {"predictions": _plain(output)}, {}
+        if isinstance(output := _plain(output), dict) and in_rows:
+            output = [
+                dict(zip(output, row, strict=True)) for row in zip(*output.values(), strict=False)
+            ]
+        return {"predictions": output}, {}
+
+
+def _are_rows(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(r, Mapping) for r in value)
+
+
+def _columns(rows: list[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    return {key: [row.get(key) for row in rows] for key in {k: None for row in rows for k in row}}
 
 
 def _input(body: Any) -> Any:
@@ -119,7 +138,9 @@ def _plain(output: Any) -> Any:
     if isinstance(output, list | tuple):
         return list(map(_plain, output))
     if isinstance(output, bytes):
-        return output.decode(errors="replace")
+        with suppress(UnicodeDecodeError):
+            return output.decode()
+        return {"b64": base64.b64encode(output).decode()}
     if not hasattr(output, "tolist"):
         return output
     is_plain = str(getattr(output, "dtype", "object")) != "object"
@@ -127,15 +148,15 @@ def _plain(output: Any) -> Any:
 
 
 def _response(request: Any, name: str, version: int, output: Any) -> Any:
-    if isinstance(output, list) and output and all(isinstance(row, Mapping) for row in output):
-        output = {key: [row[key] for row in output] for key in output[0]}
+    output, asked = _columns(output) if _are_rows(output) else output, request.request_outputs or []
     if not isinstance(output, Mapping):
         parts = output if isinstance(output, tuple) else [output]
         output = {f"output-{index}": part for index, part in enumerate(parts)}
+        if len(parts) == len(asked) == 1:  # A lone output has lost its name.
+            output = {asked[0].name: parts[0]}
     tensors = []
     for key, value in output.items():
-        array = numpy.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
-        array = array.astype(object) if array.dtype.kind in "SU" else array
+        array = _output_array(value)
         tensors.append(kserve.InferOutput(str(key), list(array.shape), from_np_dtype(array.dtype)))
         tensors[-1].set_data_from_numpy(array, binary_data=request.use_binary_outputs)
     return kserve.InferResponse(
@@ -146,6 +167,32 @@ def _response(request: Any, name: str, version: int, output: Any) -> Any:
         use_binary_outputs=request.use_binary_outputs,
         requested_outputs=request.request_outputs,
     )
+
+
+def _output_array(value: Any) -> Any:
+    """What is neither numbers nor texts comes as JSON."""
+    try:
+        array = numpy.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    except ValueError:  # Its rows differ in length.
+        array = numpy.fromiter(value, object)
+    if array.dtype.kind not in "SUO":
+        return array
+    texts = (
+        i if isinstance(i, str | bytes) else json.dumps(_plain(i))
+        for i in array.astype(object).flat
+    )
+    return numpy.fromiter(texts, object).reshape(array.shape)
+
+
+@contextmanager
+def _blaming_the_input() -> Iterator[None]:
+    """NumPy and scikit-learn raise ValueError for a wrong shape, and ONNX Runtime its own."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, ValueError) or type(error).__name__ == "InvalidArgument":
+            raise errors.BadRequest(str(error)) from error
+        raise
 
 
 @contextmanager

@@ -42,6 +42,7 @@ NAME = "modelshelf"
 
 _ANCHOR = 0
 _QUICK_SECONDS = 30
+_FLUSH_SECONDS = 10
 _STATES = get_model_status_pb2.ModelVersionStatus
 _CHANNEL = [
     ("grpc.max_receive_message_length", -1),
@@ -115,9 +116,12 @@ class TensorFlowServing(ModelServer):
     def _unregister(self, name: str) -> None:
         def is_gone() -> bool:
             state = self._state(int(name))
-            return state is None or state.state == _STATES.END
+            # One that is delisted before its load began is dropped with no word of that.
+            is_flushed = state and state.state == _STATES.START and time.monotonic() > flushed_by
+            return state is None or is_flushed or state.state == _STATES.END
 
         self._reload(drop=int(name))
+        flushed_by = time.monotonic() + _FLUSH_SECONDS
         if not self._wait(is_gone, UNLOAD_SECONDS):
             raise self._no_answer(f"it is still unloading version {name}")
 

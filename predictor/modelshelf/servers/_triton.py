@@ -25,7 +25,8 @@ from ._http import Http, TooSlow
 from ._lull import Lull
 from ._triton_layout import Layout, steps
 
-_LOADS_AT_ONCE = 4  # half of the HTTP threads that Triton has by default
+_LOADS_AT_ONCE = 4  # Triton has as many threads for them, and twice as many for HTTP.
+_INDEX_TRIES = 5
 _ONE_USE = {"Connection": "close"}
 _NOT_THERE = re.compile(r"unknown model|is not found|no available versions|not at ready state")
 
@@ -44,6 +45,7 @@ class Triton(ModelServer):
     ) -> None:
         self._http = Http(address, "localhost:8000", self._no_answer)
         self._lull, self._loads = Lull(), threading.Semaphore(_LOADS_AT_ONCE)
+        self._stuck: set[str] = set()
         what = f"Triton at {self._http.origin}"
         super().__init__(what, folder, max_models, load_timeout, call_timeout)
 
@@ -59,14 +61,33 @@ class Triton(ModelServer):
         name, seconds = registration.name, self._load_timeout
         try:
             if self._ask("GET", f"/v2/models/{name}/ready", seconds).status != 200:
-                with self._loads:
-                    self._lull.begin()
-                    target = f"/v2/repository/models/{name}/load"
-                    self._check_load(self._http.ask("POST", target, seconds, None, _ONE_USE))
+                self._load_in_a_slot(name)
             self._check_load(described := self._ask("GET", f"/v2/models/{name}", seconds))
         except TooSlow:
             raise self._hung() from None
         return _TritonModel(self, registration, described.json()["inputs"])
+
+    def _load_in_a_slot(self, name: str) -> None:
+        """One that hangs keeps its slot, as it keeps its threads in the server."""
+        if len(self._stuck) == _LOADS_AT_ONCE or not self._loads.acquire(
+            timeout=self._load_timeout
+        ):
+            raise ServerUnavailable(
+                f"{self._what} is busy with {_LOADS_AT_ONCE} loads that do not end: "
+                "see its log, and restart it"
+            )
+        is_stuck = False
+        try:
+            self._lull.begin()
+            target = f"/v2/repository/models/{name}/load"
+            self._check_load(self._http.ask("POST", target, self._load_timeout, None, _ONE_USE))
+        except TooSlow:
+            is_stuck = name not in self._stuck
+            self._stuck.add(name)
+            raise
+        finally:
+            if not is_stuck:
+                self._loads.release()
 
     def _ask(
         self,
@@ -93,8 +114,11 @@ class Triton(ModelServer):
 
     def _unregister(self, name: str) -> None:
         def states() -> set[str]:
-            index = self._ask("POST", "/v2/repository/index", UNLOAD_SECONDS, b"{}")
-            if index.status != 200:
+            for _ in range(_INDEX_TRIES):  # It fails if a file goes while it lists the folder.
+                index = self._ask("POST", "/v2/repository/index", UNLOAD_SECONDS, b"{}")
+                if index.status == 200:
+                    break
+            else:
                 raise self._no_answer(f"its index fails: {_error(index)}")
             own = (entry.get("state") for entry in index.json() if entry["name"] == name)
             return set(own) - {None, "UNAVAILABLE"}
@@ -102,6 +126,9 @@ class Triton(ModelServer):
         with suppress(TooSlow):
             if "LOADING" in states():  # An unload would wait for it, and block one more thread.
                 raise self._hung()
+            if name in self._stuck:
+                self._stuck.remove(name)
+                self._loads.release()
             self._ask("POST", f"/v2/repository/models/{name}/unload", UNLOAD_SECONDS)
             if self._wait(lambda: not states(), UNLOAD_SECONDS):  # It answers before it is done.
                 return

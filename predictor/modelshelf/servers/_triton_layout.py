@@ -1,9 +1,12 @@
 """One revision as Triton wants it: a config.pbtxt, and one folder with a plain number."""
 
 import json
+import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
+from modelshelf_sidecar import formats
 from modelshelf_sidecar.contract import textproto
 from modelshelf_sidecar.contract.errors import InvalidModel
 from modelshelf_sidecar.contract.names import version_number
@@ -48,9 +51,15 @@ class Layout(NamedTuple):
             mirror.add(self.version, inside / name)
         else:
             mirror.add(self.version, inside)
-        for file in self.top.iterdir() if self.top else ():  # such as labels
-            if file.is_file() and file.name != CONFIG:
-                mirror.add(file, folder / file.name)
+        # Labels, warm-up data and the like, which Triton looks for beside the config.
+        named = f"{config} {' '.join(formats.TRITON_FOLDERS)}"
+        for place in (place for place in (self.version, self.top) if place and place.is_dir()):
+            for path in place.iterdir():
+                is_beside = place != self.version and path.is_file()
+                is_wanted = is_beside or re.search(rf"\b{re.escape(path.name)}(?![\w.])", named)
+                is_ours = path.name == CONFIG or version_number(path.name) is not None
+                if is_wanted and not is_ours and not os.path.lexists(folder / path.name):
+                    mirror.add(path, folder / path.name)
         if config.fields:
             (folder / CONFIG).write_text(str(_adapted(config, step_names)), "utf-8")
 

@@ -1,18 +1,21 @@
 """A TorchServe handler, run in this process with the context that TorchServe gives it."""
 
-import importlib
+import copy
+import importlib.util
 import inspect
 import os
 import shutil
 import tempfile
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import ts
 from ts.context import Context, RequestProcessor
+from ts.utils.util import PredictionException
 
 from modelshelf_sidecar.contract.errors import BadRequest, InvalidModel, ModelShelfError
 
@@ -48,9 +51,9 @@ class Handler(Model):
         remove = weakref.finalize(self, _remove, folder, os.getpid())
         try:
             Mirror().add(path, folder)
-            self._namespace, self._turn = Namespace(folder), OneAtATime()
-            weakref.finalize(self, self._namespace.close)
-            described = settings.manifest["model"]
+            described, self._turn = settings.manifest["model"], OneAtATime()
+            self._namespace = Namespace(folder, str(described.get("modelFile", "")))
+            weakref.finalize(self, self._namespace.close).atexit = False
             gpu = int(options.device.partition(":")[2] or 0) if options.device != "cpu" else None
             self._context = Context(
                 *(name or described.get("modelName"), str(folder), settings.manifest, size, gpu),
@@ -58,7 +61,7 @@ class Handler(Model):
                 metrics=_NoMetrics(),
                 model_yaml_config=settings.own,
             )
-            with self._namespace.running():
+            with self._namespace.running(), _as_a_worker():
                 self.model, self._handle = self._initialized(described["handler"])
         except BaseException:
             remove()
@@ -69,10 +72,12 @@ class Handler(Model):
 
     def _batch(self, items: list[Any]) -> list[Any]:
         context = self._context
-        with self._turn, self._namespace.running():
+        with self._turn, self._namespace.running(), _as_a_worker():
             context.request_ids = {index: str(uuid.uuid4()) for index in range(len(items))}
             context.request_processor = list(map(_request, items))
-            outputs = self._handle([{"body": item} for item in items], context)
+            # A batch that fails is run again, so the handler must not have changed its items.
+            bodies = copy.deepcopy(items) if len(items) > 1 else items
+            outputs = self._handle([{"body": body} for body in bodies], context)
             statuses = list(map(context.get_response_status, range(len(items))))
         if not isinstance(outputs, list) or len(outputs) != len(items):
             raise InvalidModel(
@@ -81,8 +86,7 @@ class Handler(Model):
             )
         for (code, phrase), output in zip(statuses, outputs, strict=True):
             if code >= 400:
-                kind = BadRequest if code < 500 else ModelShelfError
-                raise kind(f"the handler answered {code} {phrase or ''}: {output!s:.500}")
+                raise _answered(code, f"{phrase or ''} {output!s:.500}")
         return outputs
 
     def _initialized(self, handler: str) -> tuple[Any, Handle]:
@@ -90,8 +94,10 @@ class Handler(Model):
         name = file.removesuffix(".py").rpartition("/")[2]
         if self._namespace.has(name):
             module = self._namespace.module(name)
-        else:  # One of TorchServe's own, such as image_classifier.
-            module = importlib.import_module(f"ts.torch_handler.{name}")
+        elif name.isidentifier() and importlib.util.find_spec(own := f"ts.torch_handler.{name}"):
+            module = importlib.import_module(own)  # such as image_classifier
+        else:
+            raise InvalidModel(f"its manifest names the handler {file!r}, which it lacks: add that")
         if handle := getattr(module, function or "handle", None):
             handle(None, self._context)
             return handle, handle
@@ -105,6 +111,22 @@ class Handler(Model):
         instance: Any = classes.pop()()
         instance.initialize(self._context)
         return instance, instance.handle
+
+
+@contextmanager
+def _as_a_worker() -> Iterator[None]:
+    try:
+        yield
+    except PredictionException as error:
+        raise _answered(error.error_code, error.message) from error
+    except SystemExit as error:
+        raise ModelShelfError("the handler called sys.exit: have it raise an error") from error
+
+
+def _answered(status: int, text: str) -> ModelShelfError:
+    return (BadRequest if status < 500 else ModelShelfError)(
+        f"the handler answered {status}: {text}"
+    )
 
 
 def _request(item: Any) -> Any:

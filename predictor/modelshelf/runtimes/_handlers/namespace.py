@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -29,16 +30,14 @@ _displaced: dict[str, ModuleType] = {}  # the program's own modules of those nam
 
 
 class Namespace:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, model_file: str) -> None:
+        """BaseHandler imports `model_file` by name, so that counts even if a library has it too."""
         self._folder, self._package = str(folder), f"_modelshelf_model_{next(_numbers)}"
         self.builtins = {**vars(builtins), "__import__": self._import}
         files = (file.relative_to(folder).with_suffix("").parts for file in folder.rglob("*.py"))
         dotted = {".".join(parts[:end]) for parts in files for end in range(1, len(parts) + 1)}
-        self._names = {
-            name
-            for name in dotted
-            if not name.endswith("__init__") and not _is_a_library(name.partition(".")[0])
-        }
+        self._names = {n for n in dotted if not n.endswith("__init__") and not _is_a_library(n)}
+        self._names |= dotted & {model_file.partition(".")[0]} - sys.stdlib_module_names
         package = importlib.util.module_from_spec(ModuleSpec(self._package, None, is_package=True))
         self._roots: list[str] = package.__path__  # type: ignore[assignment]
         self._roots.append(self._folder)
@@ -61,28 +60,31 @@ class Namespace:
     def module(self, name: str) -> ModuleType:
         return importlib.import_module(f"{self._package}.{name}")
 
+    def claims(self, name: str) -> bool:
+        """Whether other code that imports this name is to get the model's."""
+        return name in self._names or (self.has(name) and not _is_a_library(name))
+
+    def learn(self, name: str) -> ModuleType:
+        """While it runs: a module that it has unpacked, or that lies in a subfolder."""
+        with _lock:
+            if name not in self._names:
+                self._names.add(name)
+                _put_stand_in(name)
+            return sys.modules[name]
+
     @contextmanager
     def running(self) -> Iterator[None]:
         token = _running.set(self)
         with _lock:
             for name in self._names:
-                _stand_ins[name] += 1
-                if _stand_ins[name] == 1:
-                    _displaced.pop(name, None)
-                    if name in sys.modules:
-                        _displaced[name] = sys.modules[name]
-                    sys.modules[name] = _StandIn(name)
+                _put_stand_in(name)
         try:
             yield
         finally:
             _running.reset(token)
             with _lock:
                 for name in self._names:
-                    _stand_ins[name] -= 1
-                    if not _stand_ins[name]:
-                        del _stand_ins[name], sys.modules[name]
-                        if name in _displaced:
-                            sys.modules[name] = _displaced[name]
+                    _take_stand_in(name)
                 for entry in self._on_path():  # Others would find this model's files there.
                     sys.path.remove(entry)
                     self._roots += [entry] * (entry not in self._roots)
@@ -90,7 +92,7 @@ class Namespace:
     def close(self) -> None:
         _by_package.pop(self._package, None)
         for name in [name for name in list(sys.modules) if name.partition(".")[0] == self._package]:
-            del sys.modules[name]
+            vars(sys.modules.pop(name)).clear()  # typing's caches keep its classes, and so these.
         for path in [p for p in list(sys.path_importer_cache) if self._is_inside(p)]:
             del sys.path_importer_cache[path]
 
@@ -106,26 +108,51 @@ class Namespace:
         if level or not self.has(name):
             return builtins.__import__(name, globals, locals, fromlist, level)
         found = builtins.__import__(f"{self._package}.{name}", globals, locals, fromlist)
+        if _running.get() is self and not _is_a_library(name):
+            self.learn(name)  # pickle asks this function, and then looks in sys.modules.
         return found if fromlist else self.module(name.partition(".")[0])
+
+
+def _put_stand_in(name: str) -> None:
+    _stand_ins[name] += 1
+    if _stand_ins[name] == 1:
+        _displaced.pop(name, None)
+        if name in sys.modules:
+            _displaced[name] = sys.modules[name]
+        sys.modules[name] = _StandIn(name)
+
+
+def _take_stand_in(name: str) -> None:
+    _stand_ins[name] -= 1
+    if _stand_ins[name]:
+        return
+    del _stand_ins[name]
+    if name in _displaced:
+        sys.modules[name] = _displaced[name]
+    else:
+        sys.modules.pop(name, None)
 
 
 class _StandIn(ModuleType):
     """Much code looks at the dunders of all modules, which must run none of a model's files."""
 
     def __getattribute__(self, attribute: str) -> Any:
-        is_dunder = attribute.startswith("__")
+        is_dunder = attribute.startswith("__") and attribute != "__path__"
         meant = _meant(super().__getattribute__("__name__"), may_import=not is_dunder)
         return getattr(meant, attribute) if meant else super().__getattribute__(attribute)
 
     def __setattr__(self, attribute: str, value: object) -> None:
-        setattr(_meant(super().__getattribute__("__name__")), attribute, value)
+        if attribute.startswith("__") or isinstance(value, _StandIn):  # as an import sets them
+            super().__setattr__(attribute, value)
+        else:
+            setattr(_meant(super().__getattribute__("__name__")), attribute, value)
 
     def __dir__(self) -> list[str]:
         return dir(_meant(super().__getattribute__("__name__")))
 
 
 def _meant(name: str, may_import: bool = True) -> ModuleType | None:
-    if (namespace := _running.get()) and name in namespace._names:
+    if (namespace := _running.get()) and namespace.claims(name):
         return (
             namespace.module(name)
             if may_import
@@ -142,7 +169,8 @@ def _meant(name: str, may_import: bool = True) -> ModuleType | None:
     return _displaced.get(name)
 
 
-def _is_a_library(top: str) -> bool:
+def _is_a_library(name: str) -> bool:
+    top = name.partition(".")[0]
     spec = PathFinder.find_spec(top, [path for path in sys.path if "-packages" in str(path)])
     return top in sys.stdlib_module_names or bool(spec and spec.origin)
 
@@ -153,11 +181,22 @@ class _Loader(SourceFileLoader):
         super().exec_module(module)
 
 
+class _StandInLoader(Loader):
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        namespace = _running.get()
+        assert namespace
+        return namespace.learn(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        pass
+
+
 class _Finder:
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         if name.partition(".")[0] not in _by_package:
-            return None
+            is_a_models = (namespace := _running.get()) and namespace.claims(name)
+            return ModuleSpec(name, _StandInLoader()) if is_a_models else None
         spec = PathFinder.find_spec(name, path)
         if spec and isinstance(spec.loader, SourceFileLoader):
             spec.loader = _Loader(name, spec.loader.path)

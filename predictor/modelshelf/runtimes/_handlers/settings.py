@@ -37,6 +37,8 @@ def read_properties(file: str | os.PathLike[str] | None) -> Properties:
         raise BadRequest(f"cannot read {path}: {cause}") from None
     text = re.sub(r"^[ \t]*[#!].*\n?", "", text, flags=re.MULTILINE)
     found = _MODELS.findall(re.sub(r"\\[ \t]*\n[ \t]*", "", text))
+    if not found:
+        return {}
     try:
         # Java escapes : and = when it writes such a file.
         models = json.loads(re.sub(r"\\([:=#!])", r"\1", found[-1]))
@@ -45,7 +47,7 @@ def read_properties(file: str | os.PathLike[str] | None) -> Properties:
                 _numbers(settings, f"{name!r} in {path}")
     except InvalidModel as error:
         raise BadRequest(str(error)) from None
-    except (ValueError, IndexError, AttributeError, RecursionError):
+    except (ValueError, AttributeError, RecursionError):
         raise BadRequest(
             f'{path} has no models={{"NAME": {{"1.0": {{…}}}}}} in valid JSON: '
             "mend it, with a backslash at the end of each of its lines but the last"
@@ -67,6 +69,11 @@ def read_settings(folder: Path, properties: Properties, name: str | None = None)
     try:
         own = yaml.safe_load(_text(folder / model["configFile"])) if "configFile" in model else None
         own = dict(own or {})
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise InvalidModel(
+            f"line {line} of its {model['configFile']!r} is not valid YAML: {error.problem}"
+        ) from None
     except (OSError, ValueError, TypeError, yaml.YAMLError, RecursionError):
         raise InvalidModel(
             f"its {model['configFile']!r} is missing, or is no YAML of settings"
