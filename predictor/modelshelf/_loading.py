@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
@@ -12,7 +12,6 @@ from typing import NamedTuple
 from modelshelf_sidecar.contract import wire
 from modelshelf_sidecar.contract.backoff import Failure
 from modelshelf_sidecar.contract.errors import (
-    BadRequest,
     InvalidModel,
     ModelInUse,
     ModelNotFound,
@@ -21,20 +20,17 @@ from modelshelf_sidecar.contract.errors import (
 )
 from modelshelf_sidecar.contract.recent import Recent
 
-from . import _calls
 from ._admission import Admission
 from ._lease import Key, Lease
+from ._leasing import FALLBACK_VERSIONS, Leasing
 from ._memory import ROOM_WAIT_SECONDS, Memory, Resident
 from ._outcome import Outcome
 from ._runtime import PartFailed
-from ._transport import Transport
 from ._workers import Workers
 
 log = logging.getLogger("modelshelf")
 
 MISSES_AT_ONCE = 64  # Most of them wait for the sidecar; Admission caps those that load.
-FALLBACK_VERSIONS = 3
-MAX_NESTING = 8
 
 
 class Setback(NamedTuple):
@@ -49,18 +45,10 @@ class Setback(NamedTuple):
 
 
 class Loading:
-    def __init__(
-        self,
-        transport: Transport,
-        memory: Memory,
-        admission: Admission,
-        parts_of: Callable[[Lease], list[Key]],
-    ) -> None:
-        self._parts_of = parts_of
-        self._transport, self._memory, self._admission = transport, memory, admission
+    def __init__(self, leasing: Leasing, memory: Memory, admission: Admission) -> None:
+        self._leasing, self._memory, self._admission = leasing, memory, admission
         self.behind: Recent[Key, Setback] = Recent(1000)
         self._failures: Recent[tuple[str, str], Failure] = Recent(10_000)  # by name and revision
-        self._failed_parts: Recent[tuple[str, str], None] = Recent(1000)
         self.after_fork()
 
     def after_fork(self) -> None:
@@ -186,30 +174,23 @@ class Loading:
             assert resident  # Nothing else loads a key during its turn.
             return resident
         except (InvalidModel, ModelTooLarge) as error:
-            for _ in range(FALLBACK_VERSIONS if self._failed_parts else 0):
+            for _ in range(FALLBACK_VERSIONS if self._leasing.failed_parts else 0):
                 with suppress(ModelShelfError):
-                    resident = self._load(key, self._lease(name, version, falls_back=True))
+                    resident = self._load(key, self._leasing.lease(key, falls_back=True))
                     log.warning("%r is served with a lower version of a step: %s", name, error)
                     return resident
-            for lower in self._versions_below_latest(name) if version is None else ():
+            for lower in self._leasing.versions_below_latest(name) if version is None else ():
                 with suppress(ModelShelfError):
-                    resident = self._load(key, self._lease(name, lower))
+                    resident = self._load(key, self._leasing.lease((name, lower)))
                     log.warning("%r is served by version %d: %s", name, lower, error)
                     return resident
             raise
-
-    def _versions_below_latest(self, name: str) -> list[int]:
-        with suppress(ModelShelfError):
-            status = self._transport.run(_calls.model(name, at_source=True))
-            if (latest := status["latest"]) is not None:
-                return [v for v in status["versions"] if v < latest][::-1][:FALLBACK_VERSIONS]
-        return []
 
     def _bring(self, key: Key) -> Resident | None:
         """None if the revision that the sidecar gives answers for the key already."""
         revision, parts, resident = None, {}, None
         try:
-            lease = self._lease(*key)
+            lease = self._leasing.lease(key)
             revision, parts = lease.revision, {k: part.revision for k, part in lease._all_parts()}
             if lease._copy != self._memory.copy_for(key):
                 resident = self._load(key, lease)
@@ -219,48 +200,14 @@ class Loading:
             raise
         except ModelShelfError as error:
             earlier = self.behind.get(key)
-            same = (
-                earlier.failure
-                if earlier and (earlier.revision, earlier.parts) == (revision, parts)
-                else None
-            )
+            is_same = earlier and (earlier.revision, earlier.parts) == (revision, parts)
+            same = earlier.failure if earlier and is_same else None
             if not (same and same.is_fresh):
                 self.behind[key] = Setback(revision, Failure.of(error, same), parts)
             self._memory.changed = True
             raise
         self.behind.pop(key, None)
         return resident
-
-    def _lease(
-        self, name: str, version: int | None, falls_back: bool = False, within: tuple[str, ...] = ()
-    ) -> Lease:
-        """With its parts, `within` being the models that it is a part of."""
-        if name in within or len(within) > MAX_NESTING:
-            raise InvalidModel(
-                f"{' has '.join(map(repr, (*within, name)))} as a step: end that circle, "
-                f"or nest at most {MAX_NESTING} deep"
-            )
-        with ExitStack() as unless_whole:  # An error's traceback would keep it held.
-            lease = self._transport.run(_calls.load(name, version, None))
-            unless_whole.callback(lease.close)
-            for key in self._parts_of(lease):
-                try:
-                    lease._add_part(key, self._lease_part(key, falls_back, (*within, name)))
-                except (ModelNotFound, BadRequest) as error:
-                    raise InvalidModel(f"{name!r} has the step {key[0]!r}, and {error}") from None
-            unless_whole.pop_all()
-        return lease
-
-    def _lease_part(self, key: Key, falls_back: bool, within: tuple[str, ...]) -> Lease:
-        part = self._lease(*key, falls_back, within)
-        if falls_back and key[1] is None and part._identity in self._failed_parts:
-            for lower in self._versions_below_latest(key[0]):
-                part.close()
-                if (
-                    part := self._lease(key[0], lower, True, within)
-                )._identity not in self._failed_parts:
-                    break
-        return part
 
     def _load(self, key: Key, lease: Lease) -> Resident:
         """Takes the lease over."""
@@ -278,7 +225,7 @@ class Loading:
             except (InvalidModel, ModelTooLarge) as error:
                 self._failures[identity] = Failure.of(error, earlier)
                 if isinstance(error.__cause__, PartFailed):
-                    self._failed_parts[error.__cause__.identity] = None
+                    self._leasing.failed_parts[error.__cause__.identity] = None
                 raise
             finally:
                 if old:

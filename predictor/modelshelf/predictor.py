@@ -25,6 +25,7 @@ from ._budget import Budget
 from ._calls import Version
 from ._gauge import gauge_for
 from ._lease import Key, Lease
+from ._leasing import Leasing
 from ._link import Link
 from ._loading import Loading
 from ._memory import ON_EVENT_LOOP, Memory, Resident
@@ -100,7 +101,8 @@ class Predictor:
             unloaders = [*filter(None, [unloader]), runner._unload]
             self._memory = Memory(Budget(size, gauge.capacity()), gauge, unloaders)
             self._admission = Admission(self._memory, gauge, recipe)
-            self._loading = Loading(self._transport, self._memory, self._admission, runner._parts)
+            leasing = Leasing(self._transport, runner._parts)
+            self._loading = Loading(leasing, self._memory, self._admission)
             self._link = Link(self._transport, self._memory, self._loading, runner._timed_leases)
             if runner._is_elsewhere:  # so that the server is free for the next predictor
                 undo.callback(self._loading.wind_down)

@@ -55,10 +55,8 @@ async def export(
         snapshot = fetch.result()
         if snapshot.folder:
             root, record = snapshot.folder / FILES, read_record(snapshot.folder)
-            entry, paths = (
-                record.entry,
-                [*(file.path for file in record.files), *record.empty_folders],
-            )
+            entry = record.entry
+            paths = [*(file.path for file in record.files), *record.empty_folders]
         else:
             revision = (await catalog.resolve(name, snapshot.version)).revision
             root, entry, paths = revision.local_root, revision.entry, sorted(revision.paths)
@@ -137,12 +135,14 @@ def _lacking(root: Path, paths: list[str], to: Path) -> Iterator[str]:
         source, target = root / path, to / path
         if not os.path.lexists(target):
             yield path
-        elif not (
-            target.is_dir()
-            if source.is_dir()
-            else target.is_file() and filecmp.cmp(source, target, shallow=False)
-        ):
+        elif not _is_same(source, target):
             raise BadRequest(
                 f"{target} exists, and differs from the model's: "
                 "move it away, or choose an empty folder"
             )
+
+
+def _is_same(source: Path, target: Path) -> bool:
+    if source.is_dir():
+        return target.is_dir()
+    return target.is_file() and filecmp.cmp(source, target, shallow=False)

@@ -80,11 +80,8 @@ class Intake:
         if revision.archive:
             await self._unpack(space, gate)
         await gate.check_declared(self.contents, self._locator())
-        if (
-            isinstance(root, RemoteSource)
-            and not revision.archive
-            and (is_wary or root.checks_first)
-        ):
+        is_as_listed = not revision.archive  # An archive is checked before it is unpacked.
+        if is_as_listed and isinstance(root, RemoteSource) and (is_wary or root.checks_first):
             await gate.check_against_store(root, self.record)
         if self.may_grow:
             await space.settle(await asyncio.to_thread(self.record.costs, self._id, self._blocks))
