@@ -142,7 +142,7 @@ def test_a_changed_byte_is_caught_by_the_stores_checksum(place, serve):
     flips = [FLIP]
     place.on_reads(lambda _: flips.pop() if flips else None)
     sidecar.load("m")
-    until(lambda: sidecar.error("m")["code"] == "checksum_mismatch")
+    until(lambda: "'model.onnx' differs from its" in sidecar.log)  # It may be healed already.
 
     sidecar.client.refresh("m")
     assert weights_of(sidecar) == content(1, 900)
