@@ -116,6 +116,8 @@ class TensorFlowServing(ModelServer):
     def _unregister(self, name: str) -> None:
         def is_gone() -> bool:
             state = self._state(int(name))
+            if state and state.state == _STATES.LOADING:  # Nothing stops a load that has begun.
+                raise self._hung()
             # One that is delisted before its load began is dropped with no word of that.
             is_flushed = state and state.state == _STATES.START and time.monotonic() > flushed_by
             return state is None or is_flushed or state.state == _STATES.END
