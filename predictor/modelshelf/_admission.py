@@ -37,12 +37,8 @@ class Recipe(NamedTuple):
 
 class Admission:
     def __init__(self, memory: Memory, gauge: Gauge, recipe: Recipe) -> None:
-        self._memory, self._gauge, self._recipe, self._size_of = (
-            memory,
-            gauge,
-            recipe,
-            recipe.size_of,
-        )
+        self._memory, self._gauge, self._recipe = memory, gauge, recipe
+        self._size_of = recipe.size_of
         self._sizes: Recent[tuple[str, str], int] = Recent(10_000)  # by name and revision
         self._refused: Recent[tuple[str, str], int] = Recent(10_000)
         self._last = (1, 1)  # the files' bytes and the size of the last model that was measured

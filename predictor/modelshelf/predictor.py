@@ -249,9 +249,8 @@ class Predictor:
         try:
             return await deadline.await_(call)
         finally:
-            if (
-                not call.done
-            ):  # A running call cannot be stopped, so the model is held until it ends.
+            # A running call cannot be stopped, so the model is held until it ends.
+            if not call.done:
                 self._memory.share(resident, ON_EVENT_LOOP)
                 call.when_done(partial(self._memory.release, resident, ON_EVENT_LOOP))
 

@@ -23,7 +23,7 @@ from .contract.locations import Location, check_apart, parse_location, parse_pat
 from .contract.names import parse_name
 from .contract.owner import default_cache_dir
 from .contract.sizes import Size, parse_size
-from .selection import Selection, parse_patterns
+from .selection import Selection, parse_selection
 
 log = logging.getLogger(__name__)
 
@@ -89,8 +89,9 @@ def _named_models(entries: list[str | Entry], base: Path) -> dict[str, NamedMode
         name = parse_name(entry["name"].strip())
         if not entry["uri"].strip():
             raise BadRequest(f"{name!r} has no address: give it a uri")
-        patterns = (parse_patterns(entry.get(key, ())) for key in ("include", "exclude"))
-        model = NamedModel(parse_location(entry["uri"], base), Selection(*patterns))
+        location = parse_location(entry["uri"], base)
+        selection = parse_selection(entry.get("include", ()), entry.get("exclude", ()))
+        model = NamedModel(location, selection)
         if models.setdefault(name, model) != model:
             raise BadRequest(f"{name!r} is given twice, with different addresses: keep one")
     return models

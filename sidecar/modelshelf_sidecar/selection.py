@@ -34,7 +34,11 @@ class Selection:
         return [p for p in patterns if not any(_matches(path, (p,)) for path in paths)]
 
 
-def parse_patterns(patterns: Iterable[str]) -> tuple[str, ...]:
+def parse_selection(include: Iterable[str], exclude: Iterable[str]) -> Selection:
+    return Selection(_patterns(include), _patterns(exclude))
+
+
+def _patterns(patterns: Iterable[str]) -> tuple[str, ...]:
     plain = (p.strip().replace("\\", "/").removeprefix("./").strip("/") for p in patterns)
     if len(found := sorted(set(filter(None, plain)))) > MAX_PATTERNS:
         raise BadRequest(f"there are over {MAX_PATTERNS:,} patterns: use * in some")

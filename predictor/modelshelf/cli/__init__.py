@@ -1,5 +1,6 @@
 """The `modelshelf` command."""
 
+import logging
 import os
 import signal
 import sys
@@ -26,6 +27,7 @@ _EXIT_CODES: dict[type[errors.ModelShelfError], int] = {
 
 
 def main() -> None:
+    logging.getLogger().addHandler(logging.NullHandler())  # The libraries would log signed URLs.
     arguments = build_parser().parse_args()
     try:
         arguments.run(arguments)

@@ -1,6 +1,5 @@
 """The command that explains a source."""
 
-import logging
 import os
 import sys
 from argparse import Namespace
@@ -10,23 +9,21 @@ from modelshelf_sidecar.contract.errors import error_for
 from modelshelf_sidecar.contract.locations import parse_location
 from modelshelf_sidecar.contract.sizes import format_size
 from modelshelf_sidecar.diagnosis.report import Finding, ModelFound, Report
-from modelshelf_sidecar.selection import Selection, parse_patterns
+from modelshelf_sidecar.selection import parse_selection
 
 from . import _show
 
 
 def check(arguments: Namespace) -> None:
     """say what is at a source and what is wrong with it, with no sidecar and no download"""
-    logging.getLogger().addHandler(logging.NullHandler())  # The libraries would log signed URLs.
-    from modelshelf_sidecar.diagnosis.place import (
-        diagnose,
-    )  # Imported late, for the other commands.
+    # Imported late, for the other commands.
+    from modelshelf_sidecar.diagnosis.place import diagnose
 
     report = diagnose(
         parse_location(arguments.source),
         one_setting("name_depth", vars(arguments), os.environ) or 1,
         one_setting("ready_file", vars(arguments), os.environ),
-        Selection(parse_patterns(arguments.include), parse_patterns(arguments.exclude)),
+        parse_selection(arguments.include, arguments.exclude),
     )
     _show.answer(arguments, report, "\n\n".join(filter(None, _sections(report))))
     if codes := [found["code"] for found in report["findings"] if found["code"]]:

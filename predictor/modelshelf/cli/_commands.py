@@ -22,10 +22,8 @@ from ._progress import progress_bar
 
 def serve(arguments: Namespace) -> None:
     """run the sidecar"""
-    # Our own lines alone, since the HTTP libraries would log signed URLs.
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%F %T"))
-    logging.getLogger().addHandler(logging.NullHandler())
     for name, level in (("modelshelf_sidecar", logging.INFO), ("asyncio", logging.ERROR)):
         logging.getLogger(name).addHandler(handler)
         logging.getLogger(name).setLevel(level)

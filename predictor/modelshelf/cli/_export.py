@@ -1,7 +1,5 @@
 """`modelshelf pull SOURCE --to DIR`."""
 
-import asyncio
-import logging
 import os
 from argparse import Namespace
 
@@ -9,7 +7,7 @@ from modelshelf_sidecar.config import one_setting
 from modelshelf_sidecar.contract.descriptors import allow_more_descriptors
 from modelshelf_sidecar.contract.errors import BadRequest
 from modelshelf_sidecar.contract.locations import parse_location, parse_path
-from modelshelf_sidecar.selection import Selection, parse_patterns
+from modelshelf_sidecar.selection import parse_selection
 
 from . import _show
 from ._progress import bar_for
@@ -18,12 +16,13 @@ from ._progress import bar_for
 def export(arguments: Namespace) -> None:
     if arguments.sidecar or arguments.token_file:
         raise BadRequest("--to reads the source itself: leave --sidecar and --token-file out")
-    logging.getLogger().addHandler(logging.NullHandler())  # The libraries would log signed URLs.
-    from modelshelf_sidecar.export import export  # Imported late, for the other commands.
+    import asyncio  # Both are imported late, for the other commands.
+
+    from modelshelf_sidecar.export import export
 
     allow_more_descriptors()
     location, destination = parse_location(arguments.model), parse_path(arguments.to)
-    selection = Selection(parse_patterns(arguments.include), parse_patterns(arguments.exclude))
+    selection = parse_selection(arguments.include, arguments.exclude)
     ready_file = one_setting("ready_file", vars(arguments), os.environ)
     with bar_for(str(location)) as show:
         copied = asyncio.run(export(location, destination, ready_file, selection, show))
