@@ -1,8 +1,12 @@
+import fcntl
+import itertools
 import json
 import os
 import random
 import socket
+import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 KiB, MiB = 1 << 10, 1 << 20
@@ -84,9 +88,20 @@ def until(condition, seconds=20):
     return result
 
 
+# Below the range from which a system picks for port 0 and for outgoing connections.
+_PORTS = range(20_000, 32_768)
+_next_port = itertools.cycle(random.Random().sample(_PORTS, len(_PORTS)))
+_claims = os.open(f"{tempfile.gettempdir()}/modelshelf-ports-{os.getuid()}", os.O_CREAT | os.O_RDWR)
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """No other test gets it, in any process, even while nothing listens on it."""
+    while True:
+        with suppress(OSError):
+            port = next(_next_port)
+            fcntl.lockf(_claims, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
+            socket.create_server(("127.0.0.1", port)).close()
+            return port
 
 
 def accepts(port):

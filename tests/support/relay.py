@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
+from .helpers import free_port
+
 
 @dataclass
 class Request:
@@ -106,7 +108,7 @@ class Handler(BaseHTTPRequestHandler):
 
 class Relay(InThread):
     def __init__(self, upstream_port):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(("127.0.0.1", free_port()), _Handler)
         self.upstream_port, self.url = upstream_port, f"http://127.0.0.1:{self.server_port}"
         self.requests, self._gates = [], []
         self.fault = lambda request: None  # may change the request, and return a fault

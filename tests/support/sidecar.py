@@ -16,7 +16,7 @@ import psutil
 
 from modelshelf import Client
 
-from .helpers import allocated, until
+from .helpers import allocated, free_port, until
 
 COMMAND = str(Path(sys.executable).with_name("modelshelf"))
 OFTEN = ("--refresh-interval", "100ms", "--poll-rate", "1000")
@@ -41,7 +41,7 @@ class Sidecar:
     def __init__(self, flags, cache, env=None, wrapper=()):
         self._wrapper = wrapper
         self.flags, self.cache, self.env = [str(flag) for flag in flags], cache, env or {}
-        self._log, self.port = cache.with_name(f"{cache.name}.log"), 0
+        self._log, self.port = cache.with_name(f"{cache.name}.log"), free_port()
 
     def launch(self):
         flags = "--cache-dir", self.cache, "--listen", f"127.0.0.1:{self.port}", *self.flags

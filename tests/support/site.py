@@ -4,6 +4,7 @@ import hashlib
 import json
 from urllib.parse import unquote, urlsplit
 
+from .helpers import free_port
 from .relay import Handler, InThread, Request
 
 
@@ -11,7 +12,7 @@ class Site(InThread):
     """It has one file, and no HEAD."""
 
     def __init__(self, data=b"", tls=None):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(("127.0.0.1", free_port()), _Handler)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
