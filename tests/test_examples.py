@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 import urllib.error
@@ -18,13 +19,22 @@ from support.sidecar import environment
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
-def test_the_demo_shows_misses_hits_and_evictions():
-    shown = subprocess.check_output([sys.executable, EXAMPLES / "demo.py"], text=True)
+def test_the_demo_shows_each_tier_and_ends_with_a_page_that_has_traffic():
+    command = [sys.executable, EXAMPLES / "demo.py"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as demo:
+        lines = []
+        for line in demo.stdout:
+            lines.append(line.split())
+            if "Watch" in line:
+                break
+        client, children = Client(lines[-1][-1]), psutil.Process(demo.pid).children()
+        until(lambda: client.stats()["memory_hits"] > 20)
+        demo.send_signal(signal.SIGINT)
 
-    requests = [line.split() for line in shown.splitlines()[3:-3]]
-    assert len({(name, score) for name, score, *_ in requests}) == 6
-    assert requests[5][2:] == ["miss", "bolt", "acme", "coda", "dune"]
-    assert "6 hits, 7 misses, 4 evictions" in shown
+    assert [line[2] for line in lines[4:7]] == ["bucket", "bucket", "memory"]
+    assert "disk" in [line[2] for line in lines[7:12]]
+    assert demo.returncode == 0
+    assert not any(child.is_running() for child in children)
 
 
 def upload_customers(bucket, folder):

@@ -43,12 +43,13 @@ def test_every_route_answers_as_the_spec_says(sidecar, bucket):
             answer = operation["responses"].get(
                 str(reply.status), operation["responses"]["default"]
             )
-            schema = answer["content"]["application/json"]["schema"]
-            OAS31Validator(schema | {"components": spec["components"]}).validate(reply.json)
+            schema = answer["content"][reply.headers.get_content_type()]["schema"]
+            sent = reply.json.decode() if isinstance(reply.json, bytes) else reply.json
+            OAS31Validator(schema | {"components": spec["components"]}).validate(sent)
             seen.add((operation["operationId"], reply.status))
 
     assert {entry for entry in seen if entry[1] != 200} == {("evict", 409)}
-    assert len(seen) == 14
+    assert len(seen) == 17
 
 
 def test_the_answer_to_a_load_and_the_counters(sidecar, bucket):

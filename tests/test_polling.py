@@ -328,7 +328,7 @@ def test_an_outage_deletes_nothing_and_changes_come_after_it(polling, bucket, re
     polling.crash_and_restart().let_poll(5)
     assert (polling.load("m").json["hit"], predictor.predict("m", None)) == (True, b"one")
     assert polling.error("m")["code"].startswith("upstream")
-    assert polling.log.count("cannot serve") == 1
+    assert polling.log.count("cannot update") == 1
 
     relay.fault = lambda request: None
     serves(predictor, "two")

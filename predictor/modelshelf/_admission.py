@@ -2,7 +2,9 @@
 
 import sys
 import threading
+import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -48,16 +50,21 @@ class Admission:
         self._slots = threading.Semaphore(
             sys.maxsize if self._gauge.is_blind else LOADS_AT_ONCE  # A server has its own limit.
         )
+        # Until they are reported: how long each load waited for its turn and room, and then took.
+        self.timings: deque[tuple[float, float]] = deque(maxlen=10_000)
         self._loaders: set[int] = set()  # the threads that have a slot
 
     def load(self, key: Key, lease: Lease, user: int, beside: Resident | None) -> Resident:
         """`beside` is the model that it replaces, which stays until this one is ready."""
+        asked = time.monotonic()
         while True:
             with self._slots:
                 expected = self._expected_size(lease, beside)
                 if self._memory.reserve(expected):
                     with self._memory.filling(expected) as admit:
+                        began = time.monotonic()
                         resident = self._fitting(lease)
+                        self.timings.append((began - asked, time.monotonic() - began))
                         resident.users.append(user)
                         admit(key, resident)
                     return resident

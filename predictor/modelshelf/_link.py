@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from modelshelf_sidecar.contract.backoff import Failure
 from modelshelf_sidecar.contract.errors import ModelShelfError
-from modelshelf_sidecar.contract.wire import PredictorStats, Report, Served
+from modelshelf_sidecar.contract.wire import News, PredictorStats, Report, Served
 
 from . import _calls
 from ._lease import Key, Lease
@@ -70,7 +70,8 @@ class Link:
         }
 
     def _start(self) -> None:
-        self._id, self._reported_hits = secrets.token_hex(6), 0
+        self._id = secrets.token_hex(6)
+        self._reported_hits = self._reported_misses = self._reported_evictions = 0
         self._thread = threading.Thread(target=self._run, name="modelshelf-link", daemon=True)
         self._thread.start()
 
@@ -136,15 +137,28 @@ class Link:
         summary = self.summary()
         new_hits = summary["hits"] - self._reported_hits
         report: Report = {"predictor": summary, "new_hits": new_hits, "models": self._served()}
+        if news := self._news(summary):
+            report["news"] = news
         if self._timed_leases:  # Else it is left out, since an earlier sidecar would refuse it.
             report["leases"] = sorted(self._timed_leases.copy())
-        if report == unless:
+        if report == unless and not news:
             return unless
         outdated = self._transport.run(_calls.report(report))
-        self._reported_hits = summary["hits"]
+        self._reported_hits, self._reported_misses = summary["hits"], summary["misses"]
+        self._reported_evictions = summary["evictions"]
         for entry in outdated if not self._stopping.is_set() else ():
             self._loading.renew_soon((entry["name"], entry["asked"]), entry["revision"])
         return None if outdated else report
+
+    def _news(self, summary: PredictorStats) -> News | None:
+        timings = self._loading.take_timings()
+        news: News = {
+            "misses": summary["misses"] - self._reported_misses,
+            "evictions": summary["evictions"] - self._reported_evictions,
+            "wait_seconds": [waited for waited, _ in timings],
+            "load_seconds": [took for _, took in timings],
+        }
+        return news if any(news.values()) else None
 
     def _served(self) -> list[Served]:
         loading, behind = self._loading.in_progress(), dict(self._loading.behind)

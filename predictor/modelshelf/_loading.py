@@ -74,6 +74,10 @@ class Loading:
         outcome.when_done(partial(self._stop_waiting, key, outcome))
         return outcome
 
+    def take_timings(self) -> list[tuple[float, float]]:
+        timings = self._admission.timings
+        return [timings.popleft() for _ in range(len(timings))]
+
     def in_progress(self) -> set[Key]:
         with self._lock:
             return {*self._waiters, *self._renewing}

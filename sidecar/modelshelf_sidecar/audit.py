@@ -10,9 +10,10 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import partial
 
+from . import logs
 from .blobs import Blobs
 from .catalog import Catalog, Refusal, Resolution
-from .contract.errors import InvalidModel, ModelNotFound, UpstreamError
+from .contract.errors import ChecksumMismatch, InvalidModel, ModelNotFound, UpstreamError
 from .contract.wire import Damage, Verified
 from .events import Event, Events
 from .gate import Gate
@@ -148,12 +149,13 @@ class Audit:
     def _withdraw(self, snapshot: Snapshot, flaws: list[Flaw]) -> None:
         if not self._inventory.is_sound(snapshot):
             return
-        name, version = self._name(snapshot) or snapshot.source, snapshot.version
+        name, version = self._inventory.name_of(snapshot), snapshot.version
         damage: list[Damage] = [
             {"name": name, "version": version, "file": flaw.path, "message": str(flaw)}
             for flaw in flaws
         ]
-        log.warning("withdrew %r version %d: %s", name, version, flaws[0])
+        told = f"withdrew {name!r} version {version}: {flaws[0]}"
+        logs.note("failure", name, told, version=version, code=ChecksumMismatch.code)
         self._untold[self._inventory.by_source[snapshot.source]] += damage
         self._inventory.condemn(snapshot, damage)
 

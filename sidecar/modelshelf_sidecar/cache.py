@@ -9,6 +9,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
 
+from . import logs
 from .blobs import Blobs
 from .contract.errors import BadRequest, ModelInUse
 from .contract.sizes import Size, format_size
@@ -178,7 +179,9 @@ class Cache:
             self._order.forget(snapshot.id)
             self.writeback.forget(snapshot.folder)
             self.evictions += snapshot not in self._inventory.stale
-            log.info("evicted %s version %d %s", snapshot.source, snapshot.version, why)
+            name, version = self._inventory.name_of(snapshot), snapshot.version
+            told = f"evicted {name!r} version {version} {why}"
+            logs.note("eviction", name, told, version=version, bytes=snapshot.size, reason=why)
         self._inventory.remove(snapshot)
         return True
 

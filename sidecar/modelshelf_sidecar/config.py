@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from .config_file import Entry, Text, read_file
 from .contract.addresses import (
@@ -23,6 +23,7 @@ from .contract.locations import Location, check_apart, parse_location, parse_pat
 from .contract.names import parse_name
 from .contract.owner import default_cache_dir
 from .contract.sizes import Size, parse_size
+from .logs import Format
 from .selection import Selection, parse_selection
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ class Settings:
     refresh_interval: float = 30
     poll_rate: float = 5
     trace: Path | None = None
+    log_format: Format = "plain"
 
     def token(self) -> str | None:
         return read_token(self.token_file) if self.token_file else None
@@ -126,6 +128,12 @@ def _file_name(text: str, _: Path) -> str:
     return name
 
 
+def _log_format(text: str, _: Path) -> str:
+    if (form := text.strip().lower()) not in get_args(Format):
+        raise BadRequest(f"{text!r:.40} is no format of the log: write plain or json")
+    return form
+
+
 OPTIONS = (
     Option("models", "URI", "a repository: a folder or bucket prefix of models", parse_repository),
     Option("model", "NAME=URI", "one model by name; beats --models", _named_models, repeated=True),
@@ -141,7 +149,7 @@ OPTIONS = (
         "listen", "ADDRESS", f"HOST:PORT or unix:PATH (default: {DEFAULT_ADDRESS})", parse_address
     ),
     Option("token_file", "FILE", "holds the token that callers must send", parse_path),
-    Option("ops_listen", "ADDRESS", "serves only the probes, without a token", parse_address),
+    Option("ops_listen", "ADDRESS", "serves only probes and metrics, with no token", parse_address),
     Option(
         "refresh_interval",
         "TIME",
@@ -151,6 +159,7 @@ OPTIONS = (
     Option("poll_rate", "N", "the most listings a second that polls make (default: 5)", _rate),
     Option("ready_file", "NAME", "a version is complete only with this file in it", _file_name),
     Option("trace", "FILE", "records the requests, for `modelshelf simulate`", parse_path),
+    Option("log_format", "FORMAT", "plain (the default) or json", _log_format),
     Option(
         "preload",
         "NAME",

@@ -1,13 +1,13 @@
 """From a revision to a snapshot: reserve, download, check, publish. Once, however many ask."""
 
 import asyncio
-import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from . import logs
 from .audit import Audit
 from .blobs import Blobs, Meter
 from .cache import Cache
@@ -29,8 +29,7 @@ from .store.partial import RESUMABLE_BYTES
 from .store.snapshots import lacks_files, publish
 from .store.unfinished import note_fetch
 from .tasks import Flights
-
-log = logging.getLogger(__name__)
+from .timing import Timing
 
 SMALL_MODEL_BYTES = 32 << 20
 SMALL_FETCHES_AT_ONCE = 32
@@ -42,6 +41,8 @@ class Progress:
     revision: Revision
     already_here: int
     meter: Meter
+    is_waiting: bool = True  # for its turn, or for room
+    since: float = field(default_factory=time.monotonic)
 
     @property
     def fetched(self) -> int:
@@ -58,7 +59,8 @@ class Fetcher:
         blobs: Blobs,
         audit: Audit,
     ) -> None:
-        self.completed = self.bytes_saved = 0
+        self.completed = self.refetches = self.bytes_saved = self.under_way = self.waiting = 0
+        self.wait_time, self.fetch_time = Timing(), Timing()
         self.is_always_wary = False
         self.meter = Meter()
         self.running: defaultdict[str, list[Progress]] = defaultdict(list)  # by name
@@ -117,7 +119,7 @@ class Fetcher:
         snapshot_id = revision.snapshot_id
         while snapshot_id in self._inventory.snapshots:
             snapshot_id = digest(snapshot_id)  # A damaged copy's holders keep that folder.
-        began, what = time.monotonic(), f"{name!r} version {revision.version}"
+        what = f"{name!r} version {revision.version}"
         intake = await asyncio.to_thread(
             Intake, name, revision, snapshot_id, self._blobs, self._cache.blocks
         )
@@ -136,8 +138,10 @@ class Fetcher:
         work = revision.size if revision.archive else to_fetch
         slots = self._small_slots if work <= SMALL_MODEL_BYTES else self._large_slots
 
-        with self._shown(name, revision, already_here=revision.size - to_fetch) as meter:
+        with self._shown(name, revision, already_here=revision.size - to_fetch) as progress:
             async with slots, self._room.reservation(newcomer) as space:
+                self._end_wait(progress)
+                began, meter = time.monotonic(), progress.meter
                 if newcomer.resumable:
                     note_fetch(self._folder, snapshot_id, intake.record)
                 await intake.run(space, self._audit.gate, meter, self._is_wary(revision, replacing))
@@ -149,15 +153,29 @@ class Fetcher:
                     intake.contents.check_contents,
                 )
         snapshot = self._admit(intake.record.snapshot(folder))
-        self.completed += 1
-        self.bytes_saved += max(revision.size - meter.bytes, 0) if revision.is_remote else 0
-        log.info(
-            "fetched %s: %s in %.2f s", what, format_size(snapshot.size), time.monotonic() - began
-        )
+        self._count(name, snapshot, progress, time.monotonic() - began)
         if any(map(self._blobs.is_spoiled, self._cache.ledger.costs_of(snapshot_id))):
             self._inventory.condemn(snapshot)  # as was found while this counted on them
         self._audit.add(snapshot)
         return snapshot
+
+    def _count(self, name: str, snapshot: Snapshot, progress: Progress, seconds: float) -> None:
+        revision, cause = progress.revision, logs.cause.get()
+        is_again = self._room.pushed_out.pop(snapshot.id, False)
+        self.completed += 1
+        self.refetches += is_again
+        self.bytes_saved += max(revision.size - progress.meter.bytes, 0) * revision.is_remote
+        self.fetch_time.note(seconds)
+        logs.note(
+            "fetch",
+            name,
+            f"fetched {name!r} version {snapshot.version}{' again' * is_again} for {cause}: "
+            f"{format_size(snapshot.size)} in {seconds:.2f} s",
+            version=snapshot.version,
+            bytes=snapshot.size,
+            seconds=round(seconds, 3),
+            reason=cause,
+        )
 
     def _is_wary(self, revision: Revision, replacing: Snapshot | None) -> bool:
         """For a fetch that no caller waits for, or that has come out wrong before."""
@@ -177,15 +195,25 @@ class Fetcher:
         return snapshot
 
     @contextmanager
-    def _shown(self, name: str, revision: Revision, already_here: int) -> Iterator[Meter]:
+    def _shown(self, name: str, revision: Revision, already_here: int) -> Iterator[Progress]:
         progress = Progress(revision, already_here, Meter(self.meter))
         self.running[name].append(progress)
+        self.under_way += 1
+        self.waiting += 1
         try:
-            yield progress.meter
+            yield progress
         finally:
+            self._end_wait(progress)
+            self.under_way -= 1
             self.running[name].remove(progress)
             if not self.running[name]:
                 del self.running[name]
+
+    def _end_wait(self, progress: Progress) -> None:
+        if progress.is_waiting:
+            progress.is_waiting = False
+            self.waiting -= 1
+            self.wait_time.note(time.monotonic() - progress.since)
 
 
 def _in_place(snapshot_id: str, revision: Revision, claims: list[Claim]) -> Snapshot:

@@ -82,6 +82,10 @@ class Inventory:
     def has(self, snapshot: Snapshot) -> bool:
         return self.snapshots.get(snapshot.id) is snapshot
 
+    def name_of(self, snapshot: Snapshot) -> str:
+        """Its source's key, if no name leads there under today's settings."""
+        return min(self.by_source[snapshot.source].names, default=snapshot.source)
+
     def is_sound(self, snapshot: Snapshot) -> bool:
         return self.has(snapshot) and not snapshot.damaged
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from .catalog import Catalog
+from .logs import caused_by
 from .refresher import Refresher
 from .rota import Rota
 from .sources.tally import tallied
@@ -24,7 +25,7 @@ class Polling(NamedTuple):
 
 class Poller:
     def __init__(self, catalog: Catalog, refresher: Refresher, polling: Polling) -> None:
-        self.polls = 0
+        self.polls, self.is_on = 0, polling.interval > 0
         self._catalog, self._refresher, self._polling = catalog, refresher, polling
         self._rotas: dict[str, Rota] = {}  # by host, so that a stalled one holds up no other
         self._rounds: Flights[str, None] = Flights()
@@ -91,7 +92,7 @@ class Poller:
         return turn - now
 
     async def _poll(self, rota: Rota, name: str) -> None:
-        with tallied() as tally:
+        with tallied() as tally, caused_by("a poll"):
             try:
                 await self._refresher.poll(name, self._polling.interval)
             except Exception:  # No caller would hear of it.

@@ -6,12 +6,14 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from functools import partial
 
+from . import logs
 from .contract.errors import BadRequest, CacheFull, ModelNotFound, ModelNotReady, error_for
-from .contract.wire import Outdated, PredictorStats, Problem, Report, Served, Serving
+from .contract.wire import News, Outdated, PredictorStats, Problem, Report, Served, Serving
 from .events import Event, Events
 from .inventory import Inventory
 from .resolver import Resolver
 from .snapshot import Snapshot
+from .timing import Timing
 from .usage import Usage
 
 MAX_SWAP_SECONDS = 600
@@ -24,11 +26,13 @@ class Predictors:
     def __init__(
         self, inventory: Inventory, resolver: Resolver, usage: Usage, events: Events
     ) -> None:
-        self.hits = 0
+        self.hits = self.misses = self.evictions = self.failures = 0
+        self.load_time, self.wait_time = Timing(), Timing()
         self._inventory, self._resolver = inventory, resolver
         self._usage, self._events = usage, events
         self._summaries: dict[str, PredictorStats] = {}
         self._served: dict[str, dict[str, list[Served]]] = {}  # by predictor, and then by name
+        self._outdated: dict[str, set[str]] = {}  # the names, by predictor
         self._streams: dict[str, object] = {}
         self._began = time.monotonic()
 
@@ -47,10 +51,12 @@ class Predictors:
         """Returns what it should ask for again, so that no missed event leaves it behind."""
         if predictor not in self._streams:
             raise ModelNotFound("no such predictor is listening: open /v1/events?predictor= first")
-        if report["predictor"]["id"] != predictor or report["new_hits"] < 0:
-            raise BadRequest("the report must have the route's id, and new_hits of at least 0")
+        if report["predictor"]["id"] != predictor or not all(map(_is_count, _numbers(report))):
+            raise BadRequest("the report must have the route's id, and no count below 0")
         earlier = self._served.get(predictor, {})
         self.hits += report["new_hits"]
+        if news := report.get("news"):
+            self._count(news)
         self._summaries[predictor] = report["predictor"]
         served = self._served[predictor] = {}
         loaded = self._inventory.loaded[predictor] = {}
@@ -67,9 +73,12 @@ class Predictors:
                 before = (e["hits"] for e in earlier.get(name, ()) if e["asked"] == entry["asked"])
                 if entry["busy"] or entry["hits"] != next(before, 0):
                     self._usage.note(name, snapshot)
+            if entry["error"]:
+                self._tell_once(predictor, entry, earlier.get(name, []))
             if self._is_outdated(entry):
                 revision = self._wanted_revision(entry)
                 outdated.append({"name": name, "asked": entry["asked"], "revision": revision})
+        self._outdated[predictor] = {entry["name"] for entry in outdated}
         return outdated
 
     async def until_swapped(self, name: str) -> None:
@@ -108,16 +117,35 @@ class Predictors:
         """Why some predictor cannot load what the sidecar has for it."""
         return next(filter(None, (self._failure(entry) for _, entry in self._entries(name))), None)
 
+    def outdated(self) -> set[str]:
+        return set().union(*self._outdated.values())
+
     def without_room(self) -> set[str]:
         """The models whose new revision does not fit in memory beside the one that serves."""
         return {
             name
-            for served in self._served.values()
-            for name, entries in served.items()
-            for entry in entries
+            for predictor, names in self._outdated.items()
+            for name in names
+            for entry in self._served[predictor][name]
             if entry["error"] and entry["revision"]
             if (failure := self._failure(entry)) and failure["code"] == CacheFull.code
         }
+
+    def _count(self, news: News) -> None:
+        self.misses += news["misses"]
+        self.evictions += news["evictions"]
+        for seconds in news["load_seconds"]:
+            self.load_time.note(seconds)
+        for seconds in news["wait_seconds"]:
+            self.wait_time.note(seconds)
+
+    def _tell_once(self, predictor: str, entry: Served, earlier: list[Served]) -> None:
+        setback = entry.get("setback")
+        # Without a revision it is our own refusal, which is in the log already.
+        if setback and setback["revision"] and all(e.get("setback") != setback for e in earlier):
+            self.failures += 1
+            told = f"in the predictor {self._label(predictor)}: {entry['error']}"
+            logs.note("failure", entry["name"], told, code=setback["code"])
 
     async def _hear_from_all(self, name: str, for_all: float, deadline: float) -> list[str]:
         """Asks for new reports. Returns the predictors with this model that gave none in time."""
@@ -179,11 +207,22 @@ class Predictors:
 
     def _forget(self, predictor: str) -> None:
         inventory = self._inventory
-        for known in (self._streams, self._summaries, self._served):
+        for known in (self._streams, self._summaries, self._served, self._outdated):
             known.pop(predictor, None)
         inventory.loaded.pop(predictor, None)
         inventory.leases_in_memory.pop(predictor, None)
         inventory.names_in_memory.pop(predictor, None)
+
+
+def _numbers(report: Report) -> Iterator[float]:
+    yield from (report["new_hits"], report["predictor"]["models"])
+    yield from (report["predictor"]["memory"]["budget"], report["predictor"]["memory"]["used"])
+    if news := report.get("news"):
+        yield from (news["misses"], news["evictions"], *news["load_seconds"], *news["wait_seconds"])
+
+
+def _is_count(number: float) -> bool:
+    return 0 <= number < 2**63
 
 
 def _is_loaded_from(entry: Served, snapshot: Snapshot) -> bool:

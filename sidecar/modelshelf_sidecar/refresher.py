@@ -5,6 +5,7 @@ import time
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
+from . import logs
 from .catalog import Catalog, Outcome, Refusal, Resolution
 from .contract.backoff import Failure
 from .contract.errors import (
@@ -36,6 +37,7 @@ class _Change:
 
 class Refresher:
     def __init__(self, catalog: Catalog, inventory: Inventory, resolver: Resolver) -> None:
+        self.outages = 0  # that polls have met
         self.awaited: set[str] = set()  # preloads that an outage has put off
         self._catalog, self._inventory, self._resolver = catalog, inventory, resolver
         self._changes: dict[str, dict[Version, _Change]] = {}
@@ -52,7 +54,8 @@ class Refresher:
 
     async def refresh(self, name: str) -> Refreshed:
         # Under a key of its own: a question that is already on its way may predate the change.
-        return await self._resolver.run(object(), lambda: self._refresh(name))
+        with logs.caused_by("a refresh"):
+            return await self._resolver.run(object(), lambda: self._refresh(name))
 
     async def poll(self, name: str, interval: float) -> None:
         """Returns after the listing. A change that was also there last time is then fetched."""
@@ -64,6 +67,7 @@ class Refresher:
         try:
             found = await self._resolver.survey(name, {*followed, *passed}, since)
         except ModelShelfError as error:
+            self.outages += 1
             self._changes[name] = earlier
             self._resolver.note_failure(name, None, error)
             return
@@ -97,8 +101,11 @@ class Refresher:
         with self._inventory.holding(latest):
             others = set(self._followed(name)) - {None, latest.version}
             await self._recheck(name, list(others))
+        if not (changed := before is None or before.revision != latest.revision):
+            told = f"{name!r} is still served by version {latest.version}, after a refresh"
+            logs.note("refresh", name, told, version=latest.version, reason=logs.cause.get())
         return {
-            "changed": before is None or before.revision != latest.revision,
+            "changed": changed,
             "version": latest.version,
             "revision": latest.revision,
         }

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from bisect import bisect_right
+from collections.abc import Iterable
 from itertools import islice
 
 from cachetools import TTLCache
@@ -41,7 +42,7 @@ class Reports:
             "models": shelf.inventory.models_present,
             "leases": len(shelf.leases),
             "pins": len(shelf.inventory.pinned),
-            "refresh_blocked": len(self._refresh_blocked()),
+            "refresh_blocked": len(shelf.refresh_blocked()),
             "predictors": shelf.predictors.summaries(),
         }
 
@@ -50,7 +51,7 @@ class Reports:
         shelf = self._shelf
         known = shelf.resolver.model(name) or shelf.resolver.checks.get(name)
         if not ask_source and (known or name in shelf.fetcher.running):
-            status = self._status(name)
+            status = self.status(name)
         else:
             status = await shelf.resolver.run(object(), lambda: self._status_at_source(name))
         here = {(s.revision, s.path): s for s in (shelf.resolver.model(name) or Model()).snapshots}
@@ -75,12 +76,12 @@ class Reports:
                 statuses[name] = await self._status_at_source(name)
             except ModelNotFound:
                 if name in self._shelf.catalog.named:  # Otherwise it is an empty folder.
-                    statuses[name] = self._status(name)
+                    statuses[name] = self.status(name)
 
         if everything:
             await for_each(wanted, describe, at_once=16)
         for number, name in enumerate(() if everything else wanted):
-            statuses[name] = self._status(name)
+            statuses[name] = self.status(name)
             if not number % _BETWEEN_HITS:
                 await asyncio.sleep(0)
         return {
@@ -89,18 +90,24 @@ class Reports:
             "notice": notice,
         }
 
-    def _refresh_blocked(self) -> set[str]:
-        resolver = self._shelf.resolver
-        on_disk = {name for name in resolver.checks.without_room if resolver.serving(name, None)}
-        return on_disk | self._shelf.predictors.without_room()
+    def names_with_failed(self) -> list[str]:
+        """Also the last that failed before anything of them was here."""
+        return self._known_names(self._shelf.resolver.checks.failed)
 
-    def _known_names(self) -> list[str]:
+    def error(self, name: str) -> Problem | None:
+        return self._own_error(name) or self._shelf.predictors.failure(name)
+
+    def _own_error(self, name: str) -> Problem | None:
+        check, model = self._shelf.resolver.checks.get(name), self._shelf.resolver.model(name)
+        return (check and check.error) or (_damage(model) if model else None)
+
+    def _known_names(self, besides: Iterable[str] = ()) -> list[str]:
         """Names are only ever added to the inventory, so the sorted ones are kept."""
         shelf, by_name = self._shelf, self._shelf.inventory.by_name
         if len(self._sorted) != len(by_name):
             self._sorted += islice(by_name, len(self._sorted), None)
             self._sorted.sort()
-        others = {*shelf.catalog.named, *shelf.inventory.pinned, *shelf.fetcher.running}
+        others = {*shelf.catalog.named, *shelf.inventory.pinned, *shelf.fetcher.running, *besides}
         more = [name for name in others if name not in by_name]
         return sorted(self._sorted + more) if more else self._sorted
 
@@ -115,11 +122,11 @@ class Reports:
         except (ModelNotFound, BadRequest):
             raise
         except ModelShelfError as error:
-            status = self._status(name)
+            status = self.status(name)
             status["last_error"] = problem(error)
             status["state"] = "failed" if status["state"] == "absent" else status["state"]
             return status
-        status = self._status(name)
+        status = self.status(name)
         status["versions"], status["last_checked"] = found.versions, time.time()
         status["held_below"] = found.held_below
         if status["latest"] is None:
@@ -128,19 +135,18 @@ class Reports:
             status["bytes"] = revision.size
         return status
 
-    def _status(self, name: str) -> ModelStatus:
+    def status(self, name: str) -> ModelStatus:
         shelf = self._shelf
         model = shelf.resolver.model(name) or Model()
         check = shelf.resolver.checks.get(name)
         running = shelf.fetcher.running.get(name, [])
         shown = model.latest or (model.current[max(model.current)] if model.current else None)
-        error = (check and check.error) or _damage(model)
         state: State = "absent"
         if shown:
             state = "cached" if shown.folder else "local"
         elif running:
             state = "fetching"
-        elif error:
+        elif self._own_error(name):
             state = "failed"
         return {
             "name": name,
@@ -167,7 +173,7 @@ class Reports:
                 for p in running
             ],
             "predictors": shelf.predictors.serving(name),
-            "last_error": error or shelf.predictors.failure(name),
+            "last_error": self.error(name),
             "last_checked": check.at if check else None,
         }
 

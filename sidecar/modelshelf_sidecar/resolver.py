@@ -1,7 +1,6 @@
 """Decides which snapshot answers for a name: asks the catalog, fetches, and then swaps."""
 
 import asyncio
-import logging
 import os
 import time
 from collections.abc import Callable, Coroutine, Iterable, Iterator
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 
 from cachetools import TTLCache
 
+from . import logs
 from .catalog import Catalog, Outcome, Resolution
 from .checks import REMEMBERED_NAMES, Checks
 from .contract.errors import (
@@ -30,8 +30,6 @@ from .sources.retry import pauses
 from .store.volume import explained_disk_errors
 from .tasks import Flights
 
-log = logging.getLogger(__name__)
-
 T = TypeVar("T")
 
 NOT_FOUND_SECONDS = 5
@@ -42,7 +40,7 @@ class Resolver:
     def __init__(
         self, catalog: Catalog, inventory: Inventory, fetcher: Fetcher, events: Events
     ) -> None:
-        self.checks = Checks()
+        self.checks = Checks(lambda name: self.serving(name, None) is not None)
         self._catalog, self._inventory, self._fetcher = catalog, inventory, fetcher
         self._events = events
         self._not_found: TTLCache[tuple[str, int | None], ModelNotFound] = TTLCache(
@@ -136,8 +134,9 @@ class Resolver:
                 self.withdraw(name, same, asked_at)  # Its files are the flawed ones now.
             raise
         self._catalog.forgive(name, revision)
-        if old and (new := self.serving(name, version)) is not old:
-            self._announce(name, new)
+        if old and (new := self.serving(name, version)) and new is not old:
+            change = f"is served by version {new.version} ({new.revision:.12})"
+            self._announce(name, new, f"{change} in place of {old.version} ({old.revision:.12})")
         return snapshot
 
     def withdraw(self, name: str, snapshot: Snapshot, asked_at: float) -> None:
@@ -145,9 +144,9 @@ class Resolver:
         if model.is_news(snapshot.version, asked_at):
             if model.latest is snapshot:
                 model.is_news(None, asked_at)
-            log.info("%r version %d is no longer served", name, snapshot.version)
             self._inventory.withdraw(snapshot)
-            self._announce(name, self.serving(name, None))
+            change = f"version {snapshot.version} is no longer served"
+            self._announce(name, self.serving(name, None), change)
 
     def forgive(self, name: str) -> None:
         """Lets every revision of this model that has failed be tried again at once."""
@@ -169,8 +168,8 @@ class Resolver:
         is_slip = isinstance(error, ModelNotFound | BadRequest)
         if not is_slip or (version is None and self.model(name)):
             self.checks.note_failure(name, error)
-        elif isinstance(error, RootMissing):
-            log.warning("cannot serve %r: %s", name, error)
+        else:
+            self.checks.log_failure(name, error)
 
     async def stop(self) -> None:
         self._stopping = True
@@ -207,10 +206,12 @@ class Resolver:
                 raise UpstreamError(f"{error}. What is loaded or cached goes on serving") from None
             raise
 
-    def _announce(self, name: str, snapshot: Snapshot | None) -> None:
-        version, revision = (snapshot.version, snapshot.revision) if snapshot else (None, None)
-        if snapshot:
-            log.info("%r is served by version %d, revision %.12s", name, version, revision)
+    def _announce(self, name: str, new: Snapshot | None, change: str) -> None:
+        version, revision = (new.version, new.revision) if new else (None, None)
+        cause = logs.cause.get()
+        logs.note(
+            "refresh", name, f"{name!r} {change}, after {cause}", version=version, reason=cause
+        )
         self._events.publish(
             Event("revision", {"name": name, "version": version, "revision": revision})
         )

@@ -12,6 +12,7 @@ from cachetools import TTLCache
 from .cache import Cache
 from .contract.digest import digest
 from .contract.errors import CacheFull, ModelTooLarge
+from .contract.recent import Recent
 from .contract.sizes import format_size
 from .contract.wire import DiskStats
 from .events import Event, Events
@@ -52,6 +53,7 @@ class Room:
     def __init__(self, cache: Cache, inventory: Inventory, events: Events, patience: float) -> None:
         self._cache, self._ledger, self._inventory = cache, cache.ledger, inventory
         self._events, self._patience = events, patience
+        self.pushed_out: Recent[str, bool] = Recent(100_000)  # snapshots evicted for room
         self._reserved: Counter[Newcomer] = Counter()
         self._widening: list[Newcomer] = []  # the earliest first
         self._needs: TTLCache[str, int] = TTLCache(10_000, 600)  # what an earlier try came to need
@@ -145,8 +147,9 @@ class Room:
             if victims := cache.victims(short, self._inventory.is_idle):
                 if (pause := _time_to_lock(newcomer, victims)) > 0:
                     return pause
-                if not await cache.remove(victims, f"to make room for {newcomer.what}"):
+                if not (gone := await cache.remove(victims, f"to make room for {newcomer.what}")):
                     return 0
+                self.pushed_out.update((snapshot.id, True) for snapshot in gone)
             elif cache.unfinished:
                 await cache.drop_unfinished(cache.unfinished)
             else:

@@ -6,7 +6,6 @@ import gc
 import logging
 import os
 import signal
-import socket
 import sys
 import threading
 from collections.abc import Callable
@@ -15,29 +14,30 @@ from pathlib import Path
 from typing import NoReturn
 
 import uvloop
-from aiohttp import web
 
+from . import logs
 from .catalog import Catalog
 from .config import Settings
-from .contract.addresses import Address, TcpAddress, UnixAddress
+from .contract.addresses import TcpAddress, UnixAddress
 from .contract.descriptors import allow_more_descriptors
-from .contract.errors import BadRequest
+from .contract.guard import Guard
+from .contract.listening import listen
 from .contract.sizes import format_size
+from .metrics import Metrics
+from .overview import Overview
 from .poller import Polling
 from .reports import Reports
 from .shelf import Patience, Shelf
 from .sizing.recorder import Recorder
 from .sources import open_source
-from .store.folder import CacheFolder, unlink_if_same
+from .store.folder import CacheFolder
 from .store.volume import explained_disk_errors
 from .tasks import cancel
 from .web.app import Door, make_server
-from .web.guard import Guard
 from .web.routes import Service
 
 log = logging.getLogger(__name__)
 
-_GOODBYE_SECONDS = 2
 _GIL_SECONDS = 0.001  # how long a thread that parses a listing can keep a hit from its next step
 _GC_THRESHOLD = 20_000  # objects; at the usual 700, one fetch of many files causes dozens
 _SOCKET_CHECK_SECONDS = 0.5
@@ -64,8 +64,9 @@ async def _serve(settings: Settings, embedded: str | None, on_start: Callable[[]
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     guard = Guard(settings.token(), on_tcp=isinstance(settings.listen, TcpAddress))
+    repository = open_source(settings.models) if settings.models else None
     catalog = Catalog(
-        open_source(settings.models) if settings.models else None,
+        repository,
         {name: open_source(model.location) for name, model in settings.model.items()},
         settings.name_depth,
         settings.ready_file,
@@ -81,13 +82,15 @@ async def _serve(settings: Settings, embedded: str | None, on_start: Callable[[]
         if settings.trace:
             shelf.usage.recorder = Recorder(settings.trace)
             stack.push_async_callback(shelf.usage.recorder.close)
-        service = Service(shelf, Reports(shelf))
+        reports, source = Reports(shelf), str(settings.models or "")
+        service = Service(shelf, reports, Metrics(shelf), Overview(shelf, reports, source))
+        logs.log.addHandler(service.overview.tail)
         # Listening comes first, so that a request during the start waits instead of failing.
         server = make_server(service, Door(guard, started))
-        address = await _listen(stack, server, settings.listen, private=embedded is not None)
+        address = await listen(stack, server, settings.listen, private=embedded is not None)
         if settings.ops_listen:
-            probes = await _listen(stack, make_server(service, None), settings.ops_listen)
-            log.info("probes at %s", probes)
+            server = make_server(service, Door(None, started))
+            log.info("probes and metrics at %s", await listen(stack, server, settings.ops_listen))
         stack.push_async_callback(shelf.stop)  # Before the listeners close: waiters get an answer.
         with explained_disk_errors():
             gc.disable()  # All that the start makes is to stay.
@@ -105,11 +108,12 @@ async def _serve(settings: Settings, embedded: str | None, on_start: Callable[[]
         gc.enable()
         started.set()
         on_start()
-        if settings.models:
-            log.info("serving the models in %s", open_source(settings.models).key)
+        if repository:
+            log.info("serving the models in %s", repository.key)
         log.info("listening on %s, with %s in %s", address, format_size(budget), folder.root)
 
         chores = [asyncio.create_task(_warm_up(service, settings.preload))]
+        chores.append(asyncio.create_task(service.overview.history.keep()))
         if embedded is not None and isinstance(address, UnixAddress):
             _when_unused(folder.root, stopping)
             chores.append(asyncio.create_task(_when_unreachable(address, stopping)))
@@ -128,35 +132,6 @@ async def _warm_up(service: Service, preload: tuple[str, ...]) -> None:
         await service.shelf.preload(preload, on_outage=get_ready)
     finally:
         get_ready()
-
-
-async def _listen(
-    stack: AsyncExitStack, server: web.Server, address: Address, private: bool = False
-) -> Address:
-    """Returns the address that it got, which differs for port 0."""
-    runner = web.ServerRunner(server, shutdown_timeout=_GOODBYE_SECONDS)
-    await runner.setup()
-    stack.push_async_callback(runner.cleanup)
-    try:
-        if isinstance(address, TcpAddress):
-            await web.TCPSite(runner, address.host, address.port, backlog=4096).start()
-            return TcpAddress(address.host, runner.addresses[0][1])
-        _refuse_live_socket(address)
-        await web.UnixSite(runner, address.path, backlog=4096).start()
-        stack.callback(unlink_if_same, address.path, address.path.stat())
-        # A named socket is as open as loopback is: its folder decides who gets to it.
-        address.path.chmod(0o600 if private else 0o666)
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-        raise BadRequest(f"cannot listen on {address}: {cause}; choose another address") from None
-    return address
-
-
-def _refuse_live_socket(address: UnixAddress) -> None:
-    """asyncio replaces a socket's file, even while another server listens on it."""
-    with socket.socket(socket.AF_UNIX) as probe:
-        if probe.connect_ex(str(address.path)) == 0:
-            raise OSError("another server listens there")
 
 
 async def _when_unreachable(address: UnixAddress, stopping: asyncio.Event) -> None:

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -18,6 +20,7 @@ from .events import Events
 from .fetch import Fetcher
 from .holds import Leases, Pin, Pins
 from .inventory import Inventory
+from .logs import caused_by
 from .poller import Poller, Polling
 from .predictors import Predictors
 from .refresher import Refresher
@@ -28,6 +31,7 @@ from .store.folder import CacheFolder
 from .store.recovery import recover
 from .store.snapshots import LOCK
 from .tasks import Flights, for_each
+from .timing import Timing
 from .upkeep import Upkeep
 from .usage import Usage
 
@@ -67,6 +71,8 @@ class Shelf:
         holds = self.leases, self.pins
         self.upkeep = Upkeep(catalog, self.inventory, self.cache, self.resolver, holds, self.events)
         self.hits = self.misses = 0
+        self.miss_time = Timing()
+        self.failures: Counter[str] = Counter()  # of loads, by code
         self._chores: Flights[object, None] = Flights()
 
     async def start(self, budget: Size | None) -> None:
@@ -156,7 +162,8 @@ class Shelf:
         return await self.resolver.run(object(), lambda: self.audit.verify(models))
 
     async def pin(self, name: str) -> None:
-        snapshot = await self.resolver.present(name, None)
+        with caused_by("a pin"):
+            snapshot = await self.resolver.present(name, None)
         with self.inventory.holding(snapshot):
             await self.pins.add(Pin(name, snapshot.source))
 
@@ -167,23 +174,41 @@ class Shelf:
             try:
                 await self.resolver.present(name, None)
             except ModelShelfError as error:
-                log.warning("going on without %r: %s", name, error)
+                log.info("going on without %r, which a preload or a pin names", name)
                 if isinstance(error, UpstreamError):
                     self.refresher.awaited.add(name)
                     self.poller.watch(name)
                 if error.code == UpstreamError.code:
                     on_outage()
 
-        await for_each(names, preload_one, at_once=8)
+        with caused_by("a preload"):
+            await for_each(names, preload_one, at_once=8)
+
+    def outdated(self) -> set[str]:
+        """The models of which the sidecar or a predictor serves another revision than it should."""
+        return self._served(self.resolver.checks.behind) | self.predictors.outdated()
+
+    def refresh_blocked(self) -> set[str]:
+        return self._served(self.resolver.checks.without_room) | self.predictors.without_room()
+
+    def _served(self, names: Iterable[str]) -> set[str]:
+        return {name for name in names if self.resolver.serving(name, None)}
 
     async def _wait_for(self, name: str, version: int | None, timeout: float | None) -> Snapshot:
+        began = time.monotonic()
         try:
             async with asyncio.timeout(timeout):
-                return await self.resolver.present(name, version)
+                snapshot = await self.resolver.present(name, version)
+        except ModelShelfError as error:
+            self.failures[error.code] += 1
+            raise
         except TimeoutError:
+            self.failures[ModelNotReady.code] += 1
             raise ModelNotReady(
                 f"{name!r} was not ready within {timeout:g} s; the fetch goes on, so ask again"
             ) from None
+        self.miss_time.note(time.monotonic() - began)
+        return snapshot
 
     def _fetch_lost_pins(self) -> None:
         lost = [name for name in self.inventory.pinned if not self.resolver.serving(name, None)]

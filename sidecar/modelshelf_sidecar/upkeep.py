@@ -10,6 +10,7 @@ from .contract.errors import ModelShelfError, UpstreamError
 from .events import Event, Events
 from .holds import Leases, Pins
 from .inventory import Inventory
+from .logs import caused_by
 from .resolver import Resolver
 from .store.folder import FolderTaken
 from .store.snapshots import lacks_files
@@ -37,7 +38,8 @@ class Upkeep:
         self._resolver, self._holds, self._events = resolver, holds, events
 
     async def resume(self, unfinished: Iterable[Unfinished]) -> None:
-        await together(map(self._resume, unfinished))
+        with caused_by("a request from before the restart"):
+            await together(map(self._resume, unfinished))
 
     async def keep_tidy(self, after_loss: Callable[[], None]) -> None:
         folder = self._cache.folder

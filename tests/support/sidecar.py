@@ -13,6 +13,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from modelshelf import Client
 
@@ -26,7 +27,7 @@ OFTEN = ("--refresh-interval", "100ms", "--poll-rate", "1000")
 class Reply:
     status: int
     headers: http.client.HTTPMessage
-    json: dict
+    json: dict  # or the bytes, if they are no JSON
 
     @property
     def refusal(self):
@@ -92,7 +93,8 @@ class Sidecar:
         data = json.dumps(body) if isinstance(body, dict) else body
         connection.request(method, target, data, headers or {})
         response = connection.getresponse()
-        reply = Reply(response.status, response.headers, json.load(response))
+        data, is_json = response.read(), "json" in response.headers.get("Content-Type", "")
+        reply = Reply(response.status, response.headers, json.loads(data) if is_json else data)
         connection.close()
         return reply
 
@@ -107,6 +109,17 @@ class Sidecar:
 
     def status(self, name):
         return self.ask("GET", f"/v1/models/{quote(name, safe='')}").json
+
+    def metrics(self, port=None):
+        """By names like "hits_total:disk"."""
+        families = text_string_to_metric_families(
+            self.ask("GET", "/metrics", port=port).json.decode()
+        )
+        return {
+            ":".join([name.removeprefix("modelshelf_"), *labels.values()]): value
+            for family in families
+            for name, labels, value, *_ in family.samples
+        }
 
     def error(self, name):
         return self.status(name).get("last_error") or {"code": None, "message": ""}

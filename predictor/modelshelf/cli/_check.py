@@ -8,6 +8,7 @@ from modelshelf_sidecar.config import one_setting
 from modelshelf_sidecar.contract.errors import error_for
 from modelshelf_sidecar.contract.locations import parse_location
 from modelshelf_sidecar.contract.sizes import format_size
+from modelshelf_sidecar.contract.text import one_line
 from modelshelf_sidecar.diagnosis.report import Finding, ModelFound, Report
 from modelshelf_sidecar.selection import parse_selection
 
@@ -52,7 +53,7 @@ def _sections(report: Report) -> list[str]:
     heading = ["NAME", "LATEST", "VERSIONS", "FORMAT", "SIZE", "FILES"]
     more = f"\n… and {report['unexamined']:,} more: check any of them by its own address"
     return [
-        _show.table([[name, _show.one_line(fact)] for name, fact in facts.items() if fact]),
+        _show.table([[name, one_line(fact)] for name, fact in facts.items() if fact]),
         _show.table([heading, *map(_row, models)]) + more * bool(report["unexamined"])
         if models
         else "",
@@ -73,4 +74,4 @@ def _row(model: ModelFound) -> list[str]:
 
 def _finding(found: Finding) -> str:
     about = f"{found['model']}: " if found["model"] else ""
-    return f"{'problem' if found['code'] else 'warning'}: {about}{_show.one_line(found['message'])}"
+    return f"{'problem' if found['code'] else 'warning'}: {about}{one_line(found['message'])}"

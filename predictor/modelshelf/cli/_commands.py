@@ -1,13 +1,13 @@
 """What each command does. Its docstring is its help."""
 
-import logging
 import os
 import sys
 import warnings
 from argparse import Namespace
 from contextlib import suppress
 
-from modelshelf_sidecar.config import load_settings
+from modelshelf_sidecar import logs
+from modelshelf_sidecar.config import Settings, load_settings, one_setting
 from modelshelf_sidecar.contract.addresses import read_token
 from modelshelf_sidecar.contract.errors import BadRequest, ChecksumMismatch
 from modelshelf_sidecar.contract.locations import parse_path
@@ -22,12 +22,7 @@ from ._progress import progress_bar
 
 def serve(arguments: Namespace) -> None:
     """run the sidecar"""
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%F %T"))
-    for name, level in (("modelshelf_sidecar", logging.INFO), ("asyncio", logging.ERROR)):
-        logging.getLogger(name).addHandler(handler)
-        logging.getLogger(name).setLevel(level)
-    settings = load_settings(vars(arguments), os.environ)
+    settings = logged_settings(arguments)
     from modelshelf_sidecar import server  # Imported late: no other command needs aiohttp.
 
     server.serve(settings)
@@ -121,6 +116,14 @@ def unpin(arguments: Namespace) -> None:
     _show.answer(
         arguments, answer, f"unpinned {name}" if answer["changed"] else f"{name} had no pin"
     )
+
+
+def logged_settings(arguments: Namespace) -> Settings:
+    """Reading them can log, and they say how."""
+    logs.write_to_stderr(one_setting("log_format", vars(arguments), os.environ) or "plain")
+    settings = load_settings(vars(arguments), os.environ)
+    logs.write_to_stderr(settings.log_format)
+    return settings
 
 
 def _sidecar(arguments: Namespace) -> Transport:

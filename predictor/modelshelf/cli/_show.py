@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from modelshelf_sidecar.contract.errors import ModelShelfError
 from modelshelf_sidecar.contract.sizes import format_size
+from modelshelf_sidecar.contract.text import one_line
 from modelshelf_sidecar.contract.wire import (
     ModelStatus,
     PredictorStats,
@@ -154,11 +155,6 @@ def _ago(moment: float | None) -> str:
 
 def _or_dash(version: int | None) -> str:
     return "-" if version is None else str(version)
-
-
-def one_line(text: str) -> str:
-    """A library's message may have line breaks, or codes that a terminal would obey."""
-    return " ".join("".join(c if c.isprintable() else " " for c in text).split())
 
 
 def _model_row(status: ModelStatus) -> list[str]:

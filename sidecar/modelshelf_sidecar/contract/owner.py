@@ -1,6 +1,8 @@
 """The note by which the sidecar that owns a cache folder tells other processes about itself."""
 
 import json
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
@@ -39,3 +41,11 @@ def lacks_flock(cache_dir: Path, sign: str | None) -> BadRequest:
 
 def default_cache_dir(name: str) -> Path:
     return platformdirs.user_cache_path("modelshelf") / name
+
+
+def unlink_if_same(path: Path, made: os.stat_result) -> None:
+    """If the folder was deleted meanwhile, the name may now be another sidecar's."""
+    with suppress(FileNotFoundError):
+        now = path.stat()
+        if os.path.samestat(now, made) and now.st_mtime_ns == made.st_mtime_ns:
+            path.unlink()

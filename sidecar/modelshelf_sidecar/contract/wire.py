@@ -206,6 +206,15 @@ class Served(TypedDict):
     setback: NotRequired[Setback | None]
 
 
+class News(TypedDict):
+    """What has happened in a predictor since its last report, besides hits."""
+
+    misses: int
+    evictions: int
+    load_seconds: list[float]
+    wait_seconds: list[float]
+
+
 class Report(TypedDict):
     """A predictor's whole state, the least recently used models first."""
 
@@ -213,6 +222,7 @@ class Report(TypedDict):
     new_hits: int
     models: list[Served]
     leases: NotRequired[list[str]]  # the timed ones that end when it unloads their models
+    news: NotRequired[News]
 
 
 class Outdated(TypedDict):

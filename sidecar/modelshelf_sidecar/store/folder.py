@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..contract.digest import ID_LENGTH
 from ..contract.errors import BadRequest, ModelInUse, ModelShelfError
-from ..contract.owner import OWNER_FILE, SOCKET_FILE, Owner, lacks_flock, read_owner
+from ..contract.owner import OWNER_FILE, SOCKET_FILE, Owner, lacks_flock, read_owner, unlink_if_same
 from .volume import VOLUME_FULL, check_volume
 
 FORMAT = 1
@@ -169,14 +169,6 @@ class CacheFolder:
 
 def make_folder(path: Path) -> None:
     path.mkdir(0o755, parents=True, exist_ok=True)
-
-
-def unlink_if_same(path: Path, made: os.stat_result) -> None:
-    """If the folder was deleted meanwhile, the name may now be another sidecar's."""
-    with suppress(FileNotFoundError):
-        now = path.stat()
-        if os.path.samestat(now, made) and now.st_mtime_ns == made.st_mtime_ns:
-            path.unlink()
 
 
 def sync(path: Path) -> None:

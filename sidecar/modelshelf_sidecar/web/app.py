@@ -15,12 +15,13 @@ import msgspec
 from aiohttp import web
 
 from ..contract.errors import BadRequest, ModelShelfError, status_of
+from ..contract.guard import Guard
+from ..contract.listening import read_body
 from ..contract.names import parse_name
 from ..contract.wire import Problem, problem
 from ..store.volume import explained
-from . import openapi
-from .guard import Guard
-from .routes import EVENTS, ROUTES, EventStream, Route, Service
+from . import openapi, page
+from .routes import MEDIA_TYPES, ROUTES, Access, EventStream, Html, Route, Service
 
 log = logging.getLogger(__name__)
 
@@ -30,24 +31,26 @@ _EXTRA_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}
 
 
 class Door(NamedTuple):
-    """What a request passes, unless it is a probe."""
+    """What a request passes, unless its route is open to all."""
 
-    guard: Guard
+    guard: Guard | None
     started: asyncio.Event
 
 
-def make_server(service: Service, door: Door | None) -> web.Server:
-    """Without a door it has only the probes.
+def make_server(service: Service, door: Door) -> web.Server:
+    """Without a guard it has only the probes and the metrics.
 
     It is aiohttp's bare server, since an application's router and hooks cost a tenth of a hit.
     """
     paths: defaultdict[str, dict[str, tuple[Handler, Door | None]]] = defaultdict(dict)
     for route in ROUTES:
-        if route.probe:
-            paths[route.path] = dict.fromkeys(["GET", "HEAD"], (_handler(service, route), None))
-        elif door:
-            paths[route.path][route.method] = _handler(service, route), door
-    if door:
+        if door.guard or route.access in (Access.PROBE, Access.SCRAPE):
+            is_open = route.access in (Access.PROBE, Access.PUBLIC)
+            served = _handler(service, route), None if is_open else door
+            paths[route.path][route.method] = served
+            if route.access is not Access.GUARDED:
+                paths[route.path]["HEAD"] = served
+    if door.guard:
         paths["/openapi.json"] = dict.fromkeys(["GET", "HEAD"], (_openapi, door))
     table = [
         (re.compile(re.sub(r"\\{(\w+)\\}", r"(?P<\1>[^/]+)", re.escape(path))).fullmatch, methods)
@@ -68,7 +71,8 @@ def make_server(service: Service, door: Door | None) -> web.Server:
         handler, door = methods[request.method]
         try:
             if door:
-                door.guard.check(request)
+                if door.guard:
+                    door.guard.check(request.headers)
                 if not door.started.is_set():
                     await door.started.wait()
             return await handler(request, found.groupdict())
@@ -81,7 +85,8 @@ def make_server(service: Service, door: Door | None) -> web.Server:
 def _handler(service: Service, route: Route) -> Handler:
     body_type, query_type = route.takes("body"), route.takes("query")
     decode = msgspec.json.Decoder(body_type).decode
-    streams = route.takes("return") is EventStream
+    streams, media_type = (kind := route.takes("return")) is EventStream, MEDIA_TYPES.get(kind)
+    headers = {"Content-Type": media_type or "", **(page.HEADERS if kind is Html else {})}
 
     async def handle(request: web.BaseRequest, arguments: dict[str, Any]) -> web.StreamResponse:
         if "name" in arguments:  # Bytes that are not UTF-8 stay unprintable, and so are refused.
@@ -90,7 +95,7 @@ def _handler(service: Service, route: Route) -> Handler:
             arguments["id"] = unquote(arguments["id"])
         try:
             if body_type:
-                body = await _body(request, route.max_body)
+                body = await read_body(request, route.max_body)
                 arguments["body"] = decode(body.removeprefix(BOM_UTF8).decode().strip() or "{}")
             if query_type:
                 arguments["query"] = msgspec.convert(dict(request.query), query_type, strict=False)
@@ -102,23 +107,17 @@ def _handler(service: Service, route: Route) -> Handler:
             answer = await route.handler(service, **arguments)
         except OSError as error:
             raise explained(error) from error
-        return await _stream(request, answer) if streams else _json(answer)
+        if streams:
+            return await _stream(request, answer, headers)
+        return web.Response(body=answer, headers=headers) if media_type else _json(answer)
 
     return handle
 
 
-async def _body(request: web.BaseRequest, limit: int) -> bytes:
-    if (content := request.content).is_eof() and content.total_bytes <= limit:
-        return content.read_nowait()  # It came with the head, as a hit's does.
-    if (size := request.content_length or 0) > limit:  # aiohttp would first read up to the limit.
-        raise web.HTTPRequestEntityTooLarge(limit, size)
-    if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
-        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-    return await request.clone(client_max_size=limit).read()
-
-
-async def _stream(request: web.BaseRequest, events: EventStream) -> web.StreamResponse:
-    response = web.StreamResponse(headers={"Content-Type": EVENTS, "Cache-Control": "no-cache"})
+async def _stream(
+    request: web.BaseRequest, events: EventStream, headers: dict[str, str]
+) -> web.StreamResponse:
+    response = web.StreamResponse(headers={**headers, "Cache-Control": "no-cache"})
     async with aclosing(events):
         with suppress(ConnectionError):
             async for event in events:

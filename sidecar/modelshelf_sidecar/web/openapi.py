@@ -7,14 +7,14 @@ from typing import Any
 import msgspec
 
 from ..contract.wire import Failure
-from .routes import EVENTS, ROUTES, EventStream, Route
+from .routes import MEDIA_TYPES, ROUTES, Route
 
 Json = dict[str, Any]
 
 
 def document() -> Json:
     taken = (route.takes(part) for route in ROUTES for part in ("body", "query", "return"))
-    types = [kind for kind in dict.fromkeys((Failure, *taken)) if kind not in (None, EventStream)]
+    types = [kind for kind in dict.fromkeys((Failure, *taken)) if kind not in (None, *MEDIA_TYPES)]
     references, schemas = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
     )
@@ -22,7 +22,8 @@ def document() -> Json:
         kind: {"application/json": {"schema": reference}}
         for kind, reference in zip(types, references, strict=True)
     }
-    content[EventStream] = {EVENTS: {"schema": {"type": "string"}}}
+    for kind, media_type in MEDIA_TYPES.items():
+        content[kind] = {media_type.partition(";")[0]: {"schema": {"type": "string"}}}
     paths: dict[str, Json] = {}
     for route in ROUTES:
         paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, content, schemas)

@@ -2,7 +2,8 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from enum import Enum, auto
+from typing import Annotated, Any, NewType, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -10,16 +11,26 @@ from ..contract import wire
 from ..contract.errors import ModelNotReady
 from ..contract.names import parse_name, parse_version
 from ..events import Event
+from ..metrics import Metrics
+from ..overview import Group, Overview, Sight
 from ..reports import Reports
 from ..shelf import Shelf
+from . import page
 
 MAX_SECONDS = 366 * 24 * 3600
 MAX_PAGE = 1000
 MAX_BODY_BYTES = 64 << 10
 MAX_REPORT_BYTES = 32 << 20
 
-EVENTS = "text/event-stream"
 EventStream = AsyncGenerator[Event | None, None]
+Exposition = NewType("Exposition", bytes)
+Html = NewType("Html", bytes)
+# Any other answer is JSON.
+MEDIA_TYPES: dict[object, str] = {
+    EventStream: "text/event-stream",
+    Exposition: "text/plain; version=0.0.4; charset=utf-8",
+    Html: "text/html; charset=utf-8",
+}
 Version = int | str | None
 LeaseSeconds = Annotated[float, Meta(gt=0, le=MAX_SECONDS)]
 
@@ -68,15 +79,30 @@ class EventsQuery(Struct):
     predictor: Annotated[str, Meta(max_length=64)] = ""
 
 
+class SightQuery(Struct):
+    search: Annotated[str, Meta(max_length=1000)] = ""
+    group: Group = "all"
+    page: Annotated[int, Meta(ge=0)] = 0
+
+
 @dataclass
 class Service:
     shelf: Shelf
     reports: Reports
+    metrics: Metrics
+    overview: Overview
     ready: bool = False
 
 
 Handler = Callable[..., Awaitable[Any]]
 H = TypeVar("H", bound=Handler)
+
+
+class Access(Enum):
+    GUARDED = auto()  # It needs the token, and waits for the start.
+    SCRAPE = auto()  # The same, and it is on --ops-listen too, with no token.
+    PUBLIC = auto()  # It holds no data, so it does neither.
+    PROBE = auto()  # The same, and it is on --ops-listen too.
 
 
 @dataclass(frozen=True)
@@ -86,7 +112,7 @@ class Route:
     method: str
     path: str
     handler: Handler
-    probe: bool  # answers without a token, and without waiting for the start
+    access: Access
     max_body: int
 
     def takes(self, argument: str) -> Any:
@@ -97,10 +123,10 @@ ROUTES: list[Route] = []
 
 
 def route(
-    method: str, path: str, probe: bool = False, max_body: int = MAX_BODY_BYTES
+    method: str, path: str, access: Access = Access.GUARDED, max_body: int = MAX_BODY_BYTES
 ) -> Callable[[H], H]:
     def register(handler: H) -> H:
-        ROUTES.append(Route(method, path, handler, probe, max_body))
+        ROUTES.append(Route(method, path, handler, access, max_body))
         return handler
 
     return register
@@ -198,14 +224,32 @@ async def report(service: Service, id: str, body: wire.Report) -> wire.ReportAns
     return {"outdated": service.shelf.predictors.report(id, body)}
 
 
-@route("GET", "/healthz", probe=True)
+@route("GET", "/v1/overview")
+async def overview(service: Service, query: SightQuery) -> Sight:
+    """Gives all that the page shows. For the page alone."""
+    return await service.overview.sight(query.search, query.group, query.page)
+
+
+@route("GET", "/", Access.PUBLIC)
+async def show_page(service: Service) -> Html:
+    """Gives the live page, which asks for the token if one is needed."""
+    return Html(page.HTML)
+
+
+@route("GET", "/metrics", Access.SCRAPE)
+async def metrics(service: Service) -> Exposition:
+    """Gives the counters, for Prometheus."""
+    return Exposition(service.metrics.text())
+
+
+@route("GET", "/healthz", Access.PROBE)
 async def healthz(service: Service) -> wire.Probe:
     """Answers as long as the sidecar runs and has its cache folder."""
     service.shelf.folder.restore()
     return {"status": "ok"}
 
 
-@route("GET", "/readyz", probe=True)
+@route("GET", "/readyz", Access.PROBE)
 async def readyz(service: Service) -> wire.Probe:
     """Answers 200 once the cache folder is read and each preload has been tried."""
     if not service.ready:

@@ -1,21 +1,19 @@
 """Who may call: the token, and the rules that keep web pages out."""
 
 import hmac
+from collections.abc import Mapping
 from functools import lru_cache
 
-from aiohttp import web
-
-from ..contract.addresses import is_loopback
-from ..contract.errors import Forbidden, Unauthorized
+from .addresses import is_loopback
+from .errors import Forbidden, Unauthorized
 
 
 class Guard:
-    def __init__(self, token: str | None, on_tcp: bool) -> None:
+    def __init__(self, token: str | None, on_tcp: bool, whose: str = "sidecar") -> None:
         self._token = token and token.encode()
-        self._on_tcp = on_tcp
+        self._on_tcp, self._whose = on_tcp, whose
 
-    def check(self, request: web.BaseRequest) -> None:
-        headers = request.headers
+    def check(self, headers: Mapping[str, str]) -> None:
         host = headers.get("Host", "localhost").lower()
         origin = headers.get("Origin")
         # An image or a script tag sends no Origin, and its GET can cost listings.
@@ -27,14 +25,15 @@ class Guard:
             matches = hmac.compare_digest(sent.strip().encode("utf-8", "replace"), self._token)
             if scheme.lower() != "bearer" or not matches:
                 raise Unauthorized(
-                    "the sidecar's token is missing or wrong: send `Authorization: Bearer TOKEN` "
+                    f"the {self._whose}'s token is missing or wrong: "
+                    "send `Authorization: Bearer TOKEN` "
                     "(--token-file on the command line, token= in Python)"
                 )
         elif self._on_tcp and not _is_local(host):
             # A page whose own name resolves to 127.0.0.1 passes for the same origin.
             raise Forbidden(
-                "without a token, the sidecar answers only to localhost or a loopback address: "
-                "call it so, or give it --token-file"
+                f"without a token, the {self._whose} answers only to localhost or a loopback "
+                "address: call it so, or give it --token-file"
             )
 
 
