@@ -6,7 +6,9 @@ import trustme
 
 from modelshelf import Predictor
 from modelshelf_sidecar.sources.s3.access import custom_endpoint
+from support import network
 from support.clouds import Azurite, GcsEmulator, StrictGcs, connection_string
+from support.gateway import Gateway
 from support.helpers import Folder, reader
 from support.relay import Relay
 from support.s3 import S3Server, isolate_environment
@@ -22,6 +24,7 @@ def pytest_addoption(parser):
     parser.addoption("--azurite", help="the program azurite-blob, for the outside tests")
     parser.addoption("--triton", help="a virtual environment with nvidia-pytriton")
     parser.addoption("--kserve", help="one with kserve, and modelshelf's dependencies")
+    parser.addoption("--ray", help="one with Ray Serve, and the same")
     parser.addoption("--tf-serving", help="a real TensorFlow Serving, in place of the stand-in")
     parser.addoption("--kills", type=int, default=16, help="how long the chaos test runs")
     parser.addoption("--seed", type=int, default=1, help="for the chaos test's choices")
@@ -148,6 +151,21 @@ def bucket(s3, relay):
     return s3.bucket()
 
 
+@pytest.fixture
+def own_network():
+    with network.own_network():
+        yield
+
+
+@pytest.fixture
+def inner_bucket(own_network, pytestconfig, tmp_path_factory, monkeypatch):
+    """On a MinIO in the test's own network."""
+    server = S3Server(tmp_path_factory.mktemp("inner"), pytestconfig.option.minio).start()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    yield server.bucket()
+    server.stop()
+
+
 @pytest.fixture(params=["s3", "local"])
 def repository(request, bucket, tmp_path):
     return bucket if request.param == "s3" else Folder(tmp_path / "models")
@@ -165,6 +183,19 @@ def serve(tmp_path):
     for sidecar in started:
         sidecar.kill()
         assert "Traceback" not in sidecar.log
+
+
+@pytest.fixture
+def gateway(tmp_path):
+    started = []
+
+    def start(*flags, **options):
+        started.append(Gateway(flags, tmp_path / f"gateway{len(started)}", **options))
+        return started[-1].start()
+
+    yield start
+    for process in started:
+        process.kill()
 
 
 @pytest.fixture

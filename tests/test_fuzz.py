@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from modelshelf import ModelShelfError
 from modelshelf_sidecar import formats
 from modelshelf_sidecar.checksums import declared, pbtxt, sha256sums
-from modelshelf_sidecar.config import OPTIONS, load_settings
+from modelshelf_sidecar.config import load_settings
 from modelshelf_sidecar.contract.addresses import parse_token
 from modelshelf_sidecar.contract.names import parse_name, parse_version
+from modelshelf_sidecar.options import GATEWAY_OPTIONS, OPTIONS
 from modelshelf_sidecar.sizing.replay import budgets_for_curve, replay
 from modelshelf_sidecar.sizing.trace import read_trace
 from modelshelf_sidecar.sources.base import File
@@ -54,7 +55,7 @@ json_values = st.recursive(
 )
 
 
-@pytest.mark.parametrize("option", OPTIONS, ids=lambda option: option.key)
+@pytest.mark.parametrize("option", OPTIONS + GATEWAY_OPTIONS, ids=lambda option: option.key)
 @seeded
 @given(text=settings_text)
 def test_each_setting(option, text):

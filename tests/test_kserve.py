@@ -22,17 +22,15 @@ def test_a_bucket_on_demand(bucket, polling, pytestconfig):
     env["PYTHONPATH"] = f"{ROOT}/sidecar:{ROOT}/predictor"
 
     def start(program, **pipes):
-        return subprocess.Popen(
-            [python, ROOT / "tests/kserve_programs" / program], env=env, **pipes
-        )
+        return subprocess.Popen([python, ROOT / "tests/programs" / program], env=env, **pipes)
 
     def ask(target, body=None, method="POST"):
         return polling.ask(method, target, body, {"Content-Type": "application/json"}, port)
 
-    server = start("server.py", stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+    server = start("kserve_server.py", stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
     try:
         until(lambda: accepts(port), seconds=60)
-        with start("client.py", stdin=subprocess.PIPE, stdout=subprocess.PIPE) as client:
+        with start("kserve_client.py", stdin=subprocess.PIPE, stdout=subprocess.PIPE) as client:
             until(lambda: len(polling.cached()) == 20, seconds=60)
             bucket.put({"m0/2/w": "100"})
             until(

@@ -1,9 +1,10 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from modelshelf import InvalidModel, Predictor
+from modelshelf import BadRequest, InvalidModel, Predictor
 from support.helpers import fingerprint, read, write
 
 TEXT = "What a film!"
@@ -125,3 +126,26 @@ def test_a_published_model_answers_as_transformers_does(bucket, serve, tmp_path)
 
     assert expected[0]["label"] == "POSITIVE"
     assert fingerprint(local) == before
+
+
+def test_a_pipeline_behind_the_gateway(gateway, tmp_path):
+    save_tiny_bert(folder := tmp_path / "models/m", "BertForSequenceClassification")
+    [expected] = own_answer("text-classification", folder)
+    served = gateway("--models", folder.parent)
+
+    assert served.post("/predictions/m", TEXT).json == [pytest.approx(expected)]
+    assert served.predict("m", [TEXT] * 2).json["predictions"] == [pytest.approx(expected)] * 2
+    label, score = served.infer("m", ("text", "BYTES", [1], [TEXT])).json["outputs"]
+    assert {"label": label["data"][0], "score": score["data"][0]} == pytest.approx(expected)
+    assert served.predict("m", [[1.5]]).status == 400
+
+
+def test_no_caller_of_the_gateway_has_a_pipeline_open_a_path_or_an_address():
+    from modelshelf.runtimes._transformers import from_a_stranger
+
+    for task in "image-classification", "automatic-speech-recognition", "image-text-to-text":
+        for input in "photo.png", [["http://127.0.0.1:9/a"]], [{"url": "a"}], ("a", "b"):
+            with pytest.raises(BadRequest, match="no path or address"):
+                from_a_stranger(SimpleNamespace(task=task), input)
+    sent = from_a_stranger(SimpleNamespace(task="object-detection"), [b"\xff"])
+    assert sent == ["data:image/*;base64,/w=="]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from modelshelf_sidecar.contract.errors import BadRequest
+from modelshelf_sidecar.contract.sizes import parse_size
 
 from ._runtime import InProcess, Runtime
 from ._transport import Transport
@@ -18,12 +19,14 @@ _MAX_BATCH_DELAY = 30
 
 
 def transport(
-    sidecar: str | None,
+    sidecar: str | Transport | None,
     token: str | None,
     models: Models | None,
     disk_budget: str | int | None,
     cache_dir: str | os.PathLike[str] | None,
 ) -> Transport:
+    if isinstance(sidecar, Transport):  # the gateway's
+        return sidecar
     if models is None:
         if (disk_budget, cache_dir) != (None, None):
             raise BadRequest(
@@ -33,8 +36,10 @@ def transport(
     if (sidecar, token) != (None, None):
         raise BadRequest("give models= to start a sidecar, or sidecar= and token= to use one")
     from ._embedded import EmbeddedTransport  # Imported late, as only this use needs it.
+    from ._sources import source_flags
 
-    return EmbeddedTransport(models, cache_dir, disk_budget)
+    budget = None if disk_budget is None else parse_size(disk_budget)
+    return EmbeddedTransport(source_flags(models), cache_dir, budget)
 
 
 def batching(size: int | None, delay: float | None) -> tuple[int, float] | None:

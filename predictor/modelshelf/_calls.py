@@ -129,9 +129,9 @@ def report(report: Report) -> Call[list[Outdated]]:
     return list(answer["outdated"])
 
 
-def models(everything: bool) -> Call[list[ModelStatus]]:
+def models(everything: bool, brief: bool = False) -> Call[list[ModelStatus]]:
     found: list[ModelStatus] = []
-    query = {"all": json.dumps(bool(everything))}
+    query = {"all": json.dumps(bool(everything)), "brief": json.dumps(brief)}
     while True:
         wait = None if everything else _QUICK_SECONDS
         page: ModelPage = yield from _ask("GET", f"/v1/models?{urlencode(query)}", wait)

@@ -37,11 +37,10 @@ from modelshelf_sidecar.contract.owner import (
     lacks_flock,
     read_owner,
 )
-from modelshelf_sidecar.contract.sizes import format_size, parse_size
+from modelshelf_sidecar.contract.sizes import Size, format_size
 
-from ._arguments import Models
 from ._calls import Request, Response
-from ._sources import source_flags
+from ._sources import Sources
 from ._transport import Transport
 
 Address = str | os.PathLike[str]
@@ -54,9 +53,9 @@ _MAX_SOCKET_PATH = 100  # Linux allows 107 bytes, and macOS 103.
 class EmbeddedTransport(Transport):
     """Reaches the folder's sidecar, and starts it whenever it is not there."""
 
-    def __init__(self, models: Models, cache_dir: Address | None, budget: str | int | None) -> None:
-        self._flags, self._identity, locations = source_flags(models)
-        self._budget = None if budget is None else parse_size(budget)
+    def __init__(self, sources: Sources, cache_dir: Address | None, budget: Size | None) -> None:
+        self._flags, self._identity, locations = sources
+        self._budget = budget
         named = cache_dir or os.environ.get("MODELSHELF_CACHE_DIR", "").strip()
         folder = parse_path(named) if named else default_cache_dir(f"embedded-{self._identity}")
         check_apart(folder, locations)
@@ -145,7 +144,7 @@ class EmbeddedTransport(Transport):
             [sys.executable, "-P", "-m", "modelshelf_sidecar"],  # -P: not the user's own yaml.py
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+            stderr=None if "log_format" in self._flags else subprocess.STDOUT,
             env=self._environ,
             start_new_session=True,  # A Ctrl-C or kill meant for this program spares the others'.
             text=True,

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelshelf_sidecar.contract.digest import digest
 from modelshelf_sidecar.contract.errors import BadRequest
@@ -31,12 +31,17 @@ _ENDPOINT_VARIABLES = {
 }
 
 
-def source_flags(models: Models) -> tuple[dict[str, object], str, list[Location]]:
-    """Also what tells these models from others, which a renewed signature leaves the same."""
+class Sources(NamedTuple):
+    flags: dict[str, Any]
+    identity: str  # tells these models from others, and a renewed signature leaves it the same
+    locations: list[Location]
+
+
+def source_flags(models: Models) -> Sources:
     if isinstance(models, str | os.PathLike):
         location = parse_repository(models)
         flags: dict[str, object] = {"models": str(location)}
-        return flags, _identity(flags, [location]), [location]
+        return Sources(flags, identity(flags, [location]), [location])
     if not isinstance(models, Mapping) or not models:
         raise BadRequest("models= takes a repository's address, or a mapping of names to addresses")
     named = {parse_name(name): _named(model) for name, model in models.items()}
@@ -51,7 +56,7 @@ def source_flags(models: Models) -> tuple[dict[str, object], str, list[Location]
         f"{name}={at.identity if isinstance(at, WebLocation) else at}{more or ''}"
         for name, (at, more) in named.items()
     ]
-    return {"model": entries}, _identity({"model": lasting}, locations), locations
+    return Sources({"model": entries}, identity({"model": lasting}, locations), locations)
 
 
 def _named(model: Any) -> tuple[Location, dict[str, list[str]]]:
@@ -73,7 +78,7 @@ def _named(model: Any) -> tuple[Location, dict[str, list[str]]]:
     return parse_location(address), {key: sorted(patterns[key]) for key in sorted(patterns)}
 
 
-def _identity(flags: Mapping[str, object], locations: list[Location]) -> str:
+def identity(flags: Mapping[str, object], locations: list[Location]) -> str:
     schemes = sorted({str(location).partition("://")[0] for location in locations})
     endpoints = (name for scheme in schemes for name in _ENDPOINT_VARIABLES.get(scheme, ()))
     return digest(flags, [os.environ.get(name, "") for name in (*_NAMING_VARIABLES, *endpoints)])

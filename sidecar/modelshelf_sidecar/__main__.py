@@ -5,13 +5,17 @@ or is an error as JSON.
 """
 
 import json
+import logging
 import os
 import sys
+from dataclasses import replace
+from typing import TextIO
 
 from .config import load_settings
 from .contract.errors import ModelShelfError
 from .contract.owner import STARTED
 from .contract.wire import problem
+from .logs import write_to_stderr
 from .server import serve
 
 # The other variables are meant for `modelshelf serve`, which may run beside this one.
@@ -22,20 +26,26 @@ _VARIABLES = [
 
 
 def main() -> None:
+    logging.getLogger().addHandler(logging.NullHandler())  # The libraries would log signed URLs.
     flags = json.load(sys.stdin)
     environ = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
     try:
-        serve(load_settings(flags, environ), flags["embedded"], on_start=_let_go_of_output)
+        # Its socket is private, so a token in the settings is a gateway's own.
+        settings = replace(load_settings(flags, environ), token_file=None)
+        if is_logging := "log_format" in flags:  # for a gateway
+            write_to_stderr(settings.log_format)
+        outputs = [sys.stdout] if is_logging else [sys.stdout, sys.stderr]
+        serve(settings, flags["embedded"], on_start=lambda: _let_go_of(outputs))
     except ModelShelfError as error:
         print(json.dumps(problem(error)))
         sys.exit(1)
 
 
-def _let_go_of_output() -> None:
+def _let_go_of(outputs: list[TextIO]) -> None:
     print(STARTED, flush=True)
     nowhere = os.open(os.devnull, os.O_WRONLY)
-    os.dup2(nowhere, sys.stdout.fileno())
-    os.dup2(nowhere, sys.stderr.fileno())
+    for output in outputs:
+        os.dup2(nowhere, output.fileno())
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import asyncio
 import time
 from bisect import bisect_right
 from collections.abc import Iterable
+from functools import partial
 from itertools import islice
 
 from cachetools import TTLCache
@@ -60,12 +61,13 @@ class Reports:
             shown["checked"] = await asyncio.to_thread(checked, snapshot) if snapshot else []
         return status
 
-    async def page(self, everything: bool, after: str, limit: int) -> ModelPage:
-        if everything:  # It waits for the source, so it counts against the limit on those that do.
-            return await self._shelf.resolver.run(object(), lambda: self._page(True, after, limit))
-        return await self._page(False, after, limit)
+    async def page(self, everything: bool, brief: bool, after: str, limit: int) -> ModelPage:
+        """With `brief`, the source is asked for the names alone."""
+        page = partial(self._page, everything, everything and not brief, after, limit)
+        # What waits for the source counts against the limit on those that do.
+        return await (self._shelf.resolver.run(object(), page) if everything else page())
 
-    async def _page(self, everything: bool, after: str, limit: int) -> ModelPage:
+    async def _page(self, everything: bool, ask_each: bool, after: str, limit: int) -> ModelPage:
         names, notice = await self._all_names(after) if everything else (self._known_names(), None)
         start = bisect_right(names, after)
         wanted = names[start : start + limit]
@@ -78,9 +80,9 @@ class Reports:
                 if name in self._shelf.catalog.named:  # Otherwise it is an empty folder.
                     statuses[name] = self.status(name)
 
-        if everything:
+        if ask_each:
             await for_each(wanted, describe, at_once=16)
-        for number, name in enumerate(() if everything else wanted):
+        for number, name in enumerate(() if ask_each else wanted):
             statuses[name] = self.status(name)
             if not number % _BETWEEN_HITS:
                 await asyncio.sleep(0)

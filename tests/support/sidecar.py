@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -36,6 +37,15 @@ class Reply:
     @property
     def message(self):
         return self.json["error"]["message"]
+
+
+def ask(port, method, target, body=None, headers=None, host="127.0.0.1"):
+    with closing(http.client.HTTPConnection(host, port, timeout=60)) as connection:
+        data = json.dumps(body) if isinstance(body, dict) else body
+        connection.request(method, target, data, headers or {})
+        response = connection.getresponse()
+        data, is_json = response.read(), "json" in response.headers.get("Content-Type", "")
+    return Reply(response.status, response.headers, json.loads(data) if is_json else data)
 
 
 class Sidecar:
@@ -89,14 +99,7 @@ class Sidecar:
         return self._log.read_text()
 
     def ask(self, method, target, body=None, headers=None, port=None):
-        connection = http.client.HTTPConnection("127.0.0.1", port or self.port, timeout=60)
-        data = json.dumps(body) if isinstance(body, dict) else body
-        connection.request(method, target, data, headers or {})
-        response = connection.getresponse()
-        data, is_json = response.read(), "json" in response.headers.get("Content-Type", "")
-        reply = Reply(response.status, response.headers, json.loads(data) if is_json else data)
-        connection.close()
-        return reply
+        return ask(port or self.port, method, target, body, headers)
 
     def load(self, name, **body):
         """Over plain HTTP, so without a hold."""

@@ -1,17 +1,16 @@
 """What each command does. Its docstring is its help."""
 
-import os
 import sys
 import warnings
 from argparse import Namespace
 from contextlib import suppress
 
-from modelshelf_sidecar import logs
-from modelshelf_sidecar.config import Settings, load_settings, one_setting
+from modelshelf_sidecar.config import Settings, checked, read_and_start_log
 from modelshelf_sidecar.contract.addresses import read_token
 from modelshelf_sidecar.contract.errors import BadRequest, ChecksumMismatch
 from modelshelf_sidecar.contract.locations import parse_path
 from modelshelf_sidecar.contract.names import parse_name, parse_version
+from modelshelf_sidecar.options import OPTIONS
 
 from .. import _calls
 from .._transport import Transport
@@ -22,7 +21,7 @@ from ._progress import progress_bar
 
 def serve(arguments: Namespace) -> None:
     """run the sidecar"""
-    settings = logged_settings(arguments)
+    settings = checked(Settings(**read_and_start_log(vars(arguments), OPTIONS)))
     from modelshelf_sidecar import server  # Imported late: no other command needs aiohttp.
 
     server.serve(settings)
@@ -116,14 +115,6 @@ def unpin(arguments: Namespace) -> None:
     _show.answer(
         arguments, answer, f"unpinned {name}" if answer["changed"] else f"{name} had no pin"
     )
-
-
-def logged_settings(arguments: Namespace) -> Settings:
-    """Reading them can log, and they say how."""
-    logs.write_to_stderr(one_setting("log_format", vars(arguments), os.environ) or "plain")
-    settings = load_settings(vars(arguments), os.environ)
-    logs.write_to_stderr(settings.log_format)
-    return settings
 
 
 def _sidecar(arguments: Namespace) -> Transport:

@@ -1,15 +1,17 @@
 """The commands and their flags."""
 
 from argparse import Action, ArgumentParser, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
-from modelshelf_sidecar.config import OPTIONS
 from modelshelf_sidecar.contract.addresses import DEFAULT_ADDRESS
+from modelshelf_sidecar.options import GATEWAY_OPTIONS, OPTIONS, Option
 
 from . import _commands
 from ._check import check
+from ._gateway import GATEWAY_ADDRESS, gateway
 from ._simulate import simulate
 
 
@@ -30,6 +32,19 @@ def _add_source_flags(command: ArgumentParser, *keys: str) -> None:
         command.add_argument(
             flag, metavar="PATTERN", action="append", default=[], help="as in the config file"
         )
+
+
+def _add_settings(command: ArgumentParser, options: Iterable[Option]) -> None:
+    command.epilog = (
+        "Each flag is also a variable (MODELSHELF_DISK_BUDGET) and a key (disk_budget)."
+    )
+    command.add_argument("--config", metavar="FILE", help="a YAML file of these settings")
+    for option in options:
+        once = _OneRepository if option.key == "models" else "store"
+        how: dict[str, Any] = {"action": "store_const", "const": "true"}
+        if option.metavar:
+            how = {"action": "append" if option.repeated else once, "metavar": option.metavar}
+        command.add_argument(option.flag, help=option.help.replace("%", "%%"), **how)
 
 
 def build_parser() -> ArgumentParser:
@@ -60,17 +75,9 @@ def build_parser() -> ArgumentParser:
         added.add_argument("--json", action="store_true", help="print JSON, for scripts")
         return added
 
-    serve = command(_commands.serve)
-    serve.epilog = "Each flag is also a variable (MODELSHELF_DISK_BUDGET) and a key (disk_budget)."
-    serve.add_argument("--config", metavar="FILE", help="a YAML file of these settings")
-    for option in OPTIONS:
-        once = _OneRepository if option.key == "models" else "store"
-        serve.add_argument(
-            option.flag,
-            metavar=option.metavar,
-            help=option.help.replace("%", "%%"),
-            action="append" if option.repeated else once,
-        )
+    _add_settings(command(_commands.serve), OPTIONS)
+    shared = (replace(o, help=o.help.replace(DEFAULT_ADDRESS, GATEWAY_ADDRESS)) for o in OPTIONS)
+    _add_settings(command(gateway), (*GATEWAY_OPTIONS, *shared))
     pull = client_command(_commands.pull, "NAME[:VERSION]|SOURCE")
     pull.add_argument("--to", metavar="DIR", help="for a plain copy of SOURCE, with no sidecar")
     _add_source_flags(pull, "ready_file")

@@ -1,7 +1,22 @@
 """What the runtimes give."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+
+class Spec(NamedTuple):
+    """Of one tensor."""
+
+    dtype: Any  # NumPy's
+    shape: tuple[int, ...] | None  # -1 for a length that can vary
+    as_bytes: bool = False  # Its texts are to be encoded.
+
+    @classmethod
+    def of(cls, dtype: Any, lengths: Iterable[object] | None, as_bytes: bool = False) -> "Spec":
+        """Libraries write a length that can vary as None, a name or a symbol."""
+        fixed = None if lengths is None else tuple(n if type(n) is int else -1 for n in lengths)
+        return cls(dtype, fixed, as_bytes)
 
 
 class Model(ABC):
@@ -9,6 +24,9 @@ class Model(ABC):
 
     model: Any
     _batching: tuple[int, float] | None = None  # its own size and delay, if it names them
+    _inputs: Mapping[str, Spec] = {}  # as far as it tells of them
+    _outputs: Mapping[str, Spec] = {}
+    _takes_bodies = False  # It reads a request's bytes itself.
 
     @abstractmethod
     def __call__(self, input: Any) -> Any: ...

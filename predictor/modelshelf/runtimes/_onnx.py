@@ -7,9 +7,10 @@ import onnxruntime
 
 from modelshelf_sidecar.contract.errors import InvalidModel
 
+from ._base import Spec
 from ._files import ModelFiles
 from ._options import Options
-from ._tensors import Spec, SpecifiedModel, Tensors
+from ._tensors import SpecifiedModel, Tensors
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 
@@ -33,13 +34,14 @@ def load(files: ModelFiles, options: Options) -> "OnnxModel":
 class OnnxModel(SpecifiedModel):
     def __init__(self, session: Any) -> None:
         self.model = session
-        self._specs = {
-            spec.name: Spec(_dtype(spec.type), len(spec.shape)) for spec in session.get_inputs()
-        }
-        self._output_names = [spec.name for spec in session.get_outputs()]
+        self._inputs, self._outputs = _specs(session.get_inputs()), _specs(session.get_outputs())
 
-    def _outputs(self, tensors: Tensors) -> dict[str, Any]:
-        return dict(zip(self._output_names, self.model.run(None, tensors), strict=True))
+    def _run_named(self, tensors: Tensors) -> dict[str, Any]:
+        return dict(zip(self._outputs, self.model.run(None, tensors), strict=True))
+
+
+def _specs(tensors: list[Any]) -> dict[str, Spec]:
+    return {tensor.name: Spec.of(_dtype(tensor.type), tensor.shape) for tensor in tensors}
 
 
 def _dtype(type_name: str) -> Any:

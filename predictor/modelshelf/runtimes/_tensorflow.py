@@ -8,9 +8,10 @@ import tensorflow
 
 from modelshelf_sidecar.contract.errors import BadRequest, InvalidModel
 
+from ._base import Spec
 from ._files import ModelFiles
 from ._options import Options
-from ._tensors import Spec, SpecifiedModel, Tensors
+from ._tensors import SpecifiedModel, Tensors
 
 
 def load(files: ModelFiles, options: Options) -> "SavedModel":
@@ -32,19 +33,21 @@ def choose_signature(signatures: Iterable[str], wanted: str | None, how: str) ->
 
 
 def spec_of(dtype: Any, shape: Any) -> Spec:
-    rank = tensorflow.TensorShape(shape).rank
-    return Spec(numpy.dtype(tensorflow.as_dtype(dtype).as_numpy_dtype), rank, as_bytes=True)
+    shape, dtype = tensorflow.TensorShape(shape), tensorflow.as_dtype(dtype).as_numpy_dtype
+    return Spec.of(numpy.dtype(dtype), None if shape.rank is None else shape.as_list(), True)
+
+
+def _specs(tensors: Any) -> dict[str, Spec]:
+    return {name: spec_of(tensors[name].dtype, tensors[name].shape) for name in sorted(tensors)}
 
 
 class SavedModel(SpecifiedModel):
     def __init__(self, model: Any, signature: Any, device: str) -> None:
         self.model, self._signature, self._device = model, signature, device
-        inputs = signature.structured_input_signature[1]
-        self._specs = {
-            name: spec_of(inputs[name].dtype, inputs[name].shape) for name in sorted(inputs)
-        }
+        self._inputs = _specs(signature.structured_input_signature[1])
+        self._outputs = _specs(signature.structured_outputs)
 
-    def _outputs(self, tensors: Tensors) -> dict[str, Any]:
+    def _run_named(self, tensors: Tensors) -> dict[str, Any]:
         try:
             with tensorflow.device(self._device):
                 outputs = self._signature(**{n: tensorflow.constant(t) for n, t in tensors.items()})

@@ -5,15 +5,23 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy
 
 from modelshelf_sidecar.contract.errors import BadRequest, InvalidModel
 
-from ._base import Model
+from ._base import Model, Spec
 
 Tensors = dict[Any, Any]  # a call's inputs, by name or by position
+
+
+@dataclass(frozen=True)
+class Rows:
+    """An item of a batch that is known to have a batch's dimension of its own."""
+
+    input: Any
 
 
 class TensorModel(Model):
@@ -37,18 +45,21 @@ class TensorModel(Model):
         return self._run(self._tensors(input))
 
     def _batch(self, items: list[Any]) -> list[Any]:
-        groups: defaultdict[object, dict[int, Tensors]] = defaultdict(dict)
-        for index, tensors in enumerate(map(self._tensors, items)):
-            groups[tuple((key, type(t), t.shape, t.dtype) for key, t in tensors.items())][index] = (
-                tensors
-            )
+        groups: defaultdict[tuple[bool, object], dict[int, Tensors]] = defaultdict(dict)
+        for index, item in enumerate(items):
+            in_rows = isinstance(item, Rows)
+            tensors = self._tensors(item.input if in_rows else item)
+            form = tuple((key, type(t), t.shape, t.dtype) for key, t in tensors.items())
+            groups[in_rows, form][index] = tensors
         answers: dict[int, Any] = {}
-        for group in groups.values():
-            answers.update(zip(group, self._run_alike(list(group.values())), strict=True))
+        for (in_rows, _), group in groups.items():
+            answers.update(zip(group, self._run_alike([*group.values()], in_rows), strict=True))
         return [answers[index] for index in range(len(items))]
 
-    def _run_alike(self, items: list[Tensors]) -> list[Any]:
-        are_rows = all(tensor.ndim == self._rank(key) for key, tensor in items[0].items())
+    def _run_alike(self, items: list[Tensors], in_rows: bool) -> list[Any]:
+        are_rows = in_rows or all(
+            tensor.ndim == self._rank(key) for key, tensor in items[0].items()
+        )
         if are_rows and len(items) == 1:
             return [self._run(items[0])]
         if len(items) > 1 and not self._has_split_one:
@@ -94,42 +105,35 @@ class TensorModel(Model):
         return [row.copy() for row in tensor] if tensor.ndim > 1 else list(tensor)
 
 
-class Spec(NamedTuple):
-    dtype: Any
-    rank: int | None
-    as_bytes: bool = False  # Its texts are to be encoded.
-
-
 class SpecifiedModel(TensorModel):
     """It names and types its inputs. It gives its one output, or a dict of them by name."""
 
-    _specs: dict[str, Spec]
     _may_leave_out = False
 
     @abstractmethod
-    def _outputs(self, tensors: Tensors) -> dict[str, Any]: ...
+    def _run_named(self, tensors: Tensors) -> dict[str, Any]: ...
 
     def _tensors(self, input: Any) -> Tensors:
-        given, names = by_name_or_position(input), list(self._specs)
+        given, names = by_name_or_position(input), list(self._inputs)
         if given.keys() == set(range(len(given))) and len(given) <= len(names):
             given = dict(zip(names, given.values(), strict=False))
         if given.keys() - names or (len(given) < len(names) and not self._may_leave_out):
             raise BadRequest(f"the model takes a dict of {names}, and was given {list(given)}")
         return {
-            name: _array(name, given[name], self._specs[name]) for name in names if name in given
+            name: cast(name, given[name], self._inputs[name]) for name in names if name in given
         }
 
     def _run(self, tensors: Tensors) -> Any:
-        outputs = self._outputs(tensors)
+        outputs = self._run_named(tensors)
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 
     def _rank(self, key: str | int) -> int | None:
-        return self._specs[str(key)].rank or None
+        return len(self._inputs[str(key)].shape or ()) or None
 
 
-def _array(name: str, value: Any, spec: Spec) -> Any:
+def cast(name: str, value: Any, spec: Spec) -> Any:
     wanted = spec.dtype
-    with suppress(ValueError, TypeError):
+    with suppress(ValueError, TypeError, OverflowError):
         if wanted.kind == "O" and spec.as_bytes:  # As objects, since NumPy's texts lose a last NUL.
             return numpy.vectorize(_bytes, [object])(numpy.asarray(value, object))
         array = numpy.asarray(value.detach().cpu() if hasattr(value, "detach") else value)

@@ -66,10 +66,8 @@ def _exported(file: Path, options: Options) -> TorchModel:
         module = program.module()
     wanted = program.graph_signature.user_inputs
     examples = {n.name: n.meta["val"] for n in program.graph.nodes if n.name in wanted}
-    specs = {name: (t.ndim, t.dtype) for name, t in examples.items() if torch.is_tensor(t)}
-    by_position = {index: specs[name] for index, name in enumerate(examples) if name in specs}
     # No eval(): an exported module has the mode that it was exported in, and refuses another.
-    return TorchModel(module, options, {**specs, **by_position})
+    return TorchModel(module, options, examples)
 
 
 def _mentions_cuda(file: Path) -> bool:

@@ -10,6 +10,7 @@ import torch
 
 from modelshelf_sidecar.contract.errors import BadRequest
 
+from ._base import Spec
 from ._options import Options
 from ._tensors import TensorModel, Tensors, by_name_or_position
 
@@ -27,10 +28,19 @@ os.register_at_fork(after_in_child=_after_fork)
 
 class TorchModel(TensorModel):
     def __init__(
-        self, module: Any, options: Options, specs: Mapping[Any, tuple[int, Any]] | None = None
+        self, module: Any, options: Options, examples: Mapping[str, Any] | None = None
     ) -> None:
-        """`specs` has each input's rank and type, by name and by position, where they are known."""
-        self.model, self._device, self._specs = module, options.device, specs or {}
+        """`examples` are the inputs that it was exported with."""
+        self.model, self._device = module, options.device
+        self._specs: dict[str | int, tuple[int, Any]] = {}  # the rank and the type
+        inputs: dict[str, Spec] = {}
+        for position, (name, example) in enumerate((examples or {}).items()):
+            if torch.is_tensor(example):
+                self._specs[name] = self._specs[position] = example.ndim, example.dtype
+                kind = str(example.dtype).removeprefix("torch.")
+                dtype = numpy.dtype(kind if kind in numpy.sctypeDict else "float32")
+                inputs[name] = Spec.of(dtype, example.shape)
+        self._inputs = inputs
         self._method = options.method_of(module, "") if options.method else module
         floats = (p.dtype for p in module.parameters() if p.is_floating_point())
         self._float = next(floats, torch.float32)

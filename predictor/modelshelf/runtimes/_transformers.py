@@ -1,13 +1,15 @@
 """A transformers folder, as the pipeline that its architecture is made for."""
 
+import base64
 import json
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch  # noqa: F401 (transformers imports without it, and then fails obscurely)
 import transformers
 from transformers.models.auto import modeling_auto
 
-from modelshelf_sidecar.contract.errors import InvalidModel
+from modelshelf_sidecar.contract.errors import BadRequest, InvalidModel
 
 from ._files import ModelFiles
 from ._locks import OneAtATime
@@ -37,6 +39,7 @@ _REMOTE_CODE_TASKS = {
     "AutoModelForMaskedLM": "fill-mask",
     "AutoModel": "feature-extraction",
 }
+_TEXT_TASKS = frozenset(_REMOTE_CODE_TASKS.values())
 _building = OneAtATime()  # transformers patches torch's globals while it builds a model.
 
 
@@ -62,6 +65,22 @@ def batch(pipeline: Any, items: list[Any]) -> list[Any]:
     if pipeline.task == "text-classification" and can_pad and all(type(i) is str for i in items):
         return [[answer] for answer in pipeline(items, batch_size=len(items))]
     return list(map(pipeline, items))
+
+
+def from_a_stranger(pipeline: Any, input: Any) -> Any:
+    """Other pipelines than those for text take a text for a path or an address, and open it."""
+    if pipeline.task in _TEXT_TASKS:
+        return input
+    if isinstance(input, list | tuple) or getattr(input, "dtype", None) == "O":
+        return [from_a_stranger(pipeline, item) for item in input]
+    if isinstance(input, bytes) and not pipeline.task.startswith(("audio", "automatic")):
+        return f"data:image/*;base64,{base64.b64encode(input).decode()}"
+    if isinstance(input, str | Mapping):
+        raise BadRequest(
+            f"a pipeline for {pipeline.task} takes a file's bytes here, and no path or address: "
+            'send them as the body, as BYTES, or as {"b64": ...}'
+        )
+    return input
 
 
 def _task(config: dict[str, Any], options: Options) -> str:

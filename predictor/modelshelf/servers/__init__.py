@@ -8,14 +8,23 @@ from modelshelf_sidecar.contract.errors import BadRequest
 if TYPE_CHECKING:
     from ._handlers import TorchServeHandlers
     from ._kserve import KServeRepository
+    from ._ray import RayServeReplica
     from ._tensorflow_serving import TensorFlowServing
     from ._torchserve import TorchServe
     from ._triton import Triton
 
-__all__ = ["KServeRepository", "TensorFlowServing", "TorchServe", "TorchServeHandlers", "Triton"]
+__all__ = [
+    "KServeRepository",
+    "RayServeReplica",
+    "TensorFlowServing",
+    "TorchServe",
+    "TorchServeHandlers",
+    "Triton",
+]
 
 _MODULES_AND_EXTRAS = {
     "KServeRepository": ("_kserve", "kserve"),
+    "RayServeReplica": ("_ray", "ray"),
     "TensorFlowServing": ("_tensorflow_serving", "tensorflow-serving"),
     "TorchServe": ("_torchserve", "torchserve"),
     "TorchServeHandlers": ("_handlers", "torchserve"),

@@ -33,6 +33,7 @@ from modelshelf_sidecar.contract.errors import (
 
 from .._lease import Lease
 from .._mirror import Mirror
+from ..runtimes._base import Spec
 from ..runtimes._tensorflow import choose_signature, spec_of
 from ..runtimes._tensors import SpecifiedModel, Tensors
 from ._driver import UNLOAD_SECONDS, ModelServer, NotLoaded, Registration
@@ -111,7 +112,7 @@ class TensorFlowServing(ModelServer):
         signatures = get_model_metadata_pb2.SignatureDefMap()
         answer.metadata["signature_def"].Unpack(signatures)
         chosen = choose_signature(signatures.signature_def, self._signature, "signature=")
-        return _ServedModel(self, registration, chosen, signatures.signature_def[chosen].inputs)
+        return _ServedModel(self, registration, chosen, signatures.signature_def[chosen])
 
     def _unregister(self, name: str) -> None:
         def is_gone() -> bool:
@@ -201,18 +202,22 @@ class TensorFlowServing(ModelServer):
 
 class _ServedModel(SpecifiedModel):
     def __init__(
-        self, server: TensorFlowServing, registration: Registration, signature: str, inputs: Any
+        self, server: TensorFlowServing, registration: Registration, signature: str, described: Any
     ) -> None:
         self._server, self._registration, self._signature = server, registration, signature
-        self._specs = {
-            name: spec_of(inputs[name].dtype, inputs[name].tensor_shape) for name in sorted(inputs)
-        }
+        self._inputs, self._outputs = _specs(described.inputs), _specs(described.outputs)
 
-    def _outputs(self, tensors: Tensors) -> dict[str, Any]:
+    def _run_named(self, tensors: Tensors) -> dict[str, Any]:
         server, version = self._server, int(self._registration.name)
         return server._call(
             self._registration, lambda: server._predict(version, self._signature, tensors)
         )
+
+
+def _specs(tensors: Any) -> dict[str, Spec]:
+    return {
+        name: spec_of(tensors[name].dtype, tensors[name].tensor_shape) for name in sorted(tensors)
+    }
 
 
 def _spec(version: int, signature: str = "") -> dict[str, Any]:

@@ -141,6 +141,8 @@ class TorchServe(ModelServer):
 
 
 class _Endpoint(Model):
+    _takes_bodies = True
+
     def __init__(self, server: TorchServe, registration: Registration) -> None:
         self._server, self._registration = server, registration
 

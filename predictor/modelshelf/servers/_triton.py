@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 from urllib3 import BaseHTTPResponse
 
 from modelshelf_sidecar.contract.errors import (
@@ -17,9 +18,10 @@ from modelshelf_sidecar.contract.errors import (
     ServerUnavailable,
 )
 
+from .. import _inference_protocol as protocol
 from .._lease import Lease
-from ..runtimes._tensors import Spec, SpecifiedModel, Tensors
-from . import _inference_protocol as protocol
+from ..runtimes._base import Spec
+from ..runtimes._tensors import SpecifiedModel, Tensors
 from ._driver import UNLOAD_SECONDS, ModelServer, NotLoaded, Registration
 from ._http import Http, TooSlow
 from ._lull import Lull
@@ -29,6 +31,7 @@ _LOADS_AT_ONCE = 4  # Triton has as many threads for them, and twice as many for
 _INDEX_TRIES = 5
 _ONE_USE = {"Connection": "close"}
 _NOT_THERE = re.compile(r"unknown model|is not found|no available versions|not at ready state")
+_IN_BINARY = {"parameters": {"binary_data_output": True}}
 
 
 class Triton(ModelServer):
@@ -65,7 +68,7 @@ class Triton(ModelServer):
             self._check_load(described := self._ask("GET", f"/v2/models/{name}", seconds))
         except TooSlow:
             raise self._hung() from None
-        return _TritonModel(self, registration, described.json()["inputs"])
+        return _TritonModel(self, registration, described.json())
 
     def _load_in_a_slot(self, name: str) -> None:
         """One that hangs keeps its slot, as it keeps its threads in the server."""
@@ -135,7 +138,7 @@ class Triton(ModelServer):
         raise self._no_answer(f"it is still unloading {name}")
 
     def _infer(self, name: str, tensors: Tensors) -> dict[str, Any]:
-        body, headers = protocol.encode_request(tensors)
+        body, headers = protocol.encode(_IN_BINARY, "inputs", tensors, in_binary=tensors)
         try:
             answer = self._ask(
                 "POST", f"/v2/models/{name}/infer", self._call_timeout, body, headers
@@ -143,7 +146,9 @@ class Triton(ModelServer):
         except TooSlow:
             raise self._too_slow() from None
         if answer.status == 200:
-            return protocol.decode_response(answer.data, answer.headers)
+            head, binary = protocol.split(answer.data, answer.headers)
+            outputs = msgspec.convert(json.loads(head)["outputs"], list[protocol.Tensor])
+            return protocol.decode(outputs, binary)
         if _NOT_THERE.search(cause := _error(answer)) and name in cause:
             raise NotLoaded
         kind = {400: BadRequest, 503: ServerUnavailable}.get(answer.status, ModelShelfError)
@@ -151,21 +156,24 @@ class Triton(ModelServer):
 
 
 class _TritonModel(SpecifiedModel):
-    def __init__(self, server: Triton, registration: Registration, inputs: list[Any]) -> None:
+    def __init__(self, server: Triton, registration: Registration, described: Any) -> None:
         self._server, self._registration = server, registration
-        if unknown := {spec["datatype"] for spec in inputs} - protocol.DTYPES.keys():
+        if unknown := {spec["datatype"] for spec in described["inputs"]} - protocol.DTYPES.keys():
             raise InvalidModel(
                 f"it takes {min(unknown)}, which NumPy lacks: export it with FP32 inputs"
             )
-        self._specs = {
-            spec["name"]: Spec(protocol.DTYPES[spec["datatype"]], len(spec["shape"]), as_bytes=True)
-            for spec in inputs
-        }
+        self._inputs, self._outputs = _specs(described["inputs"]), _specs(described["outputs"])
         self._may_leave_out = True  # Only Triton knows which inputs are optional.
 
-    def _outputs(self, tensors: Tensors) -> dict[str, Any]:
+    def _run_named(self, tensors: Tensors) -> dict[str, Any]:
         server, registration = self._server, self._registration
         return server._call(registration, lambda: server._infer(registration.name, tensors))
+
+
+def _specs(tensors: list[Any]) -> dict[str, Spec]:
+    return {
+        t["name"]: Spec.of(protocol.DTYPES.get(t["datatype"]), t["shape"], True) for t in tensors
+    }
 
 
 def _error(answer: BaseHTTPResponse) -> str:

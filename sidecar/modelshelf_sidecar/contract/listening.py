@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 
 from aiohttp import web
@@ -10,30 +11,43 @@ from .addresses import Address, TcpAddress, UnixAddress
 from .errors import BadRequest
 from .owner import unlink_if_same
 
+EXTRA_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+
+_GOODBYE_SECONDS = 2
+
 
 async def listen(
     stack: AsyncExitStack,
     server: web.Server,
     address: Address,
     private: bool = False,
-    goodbye_seconds: float = 2,
+    drain: Callable[[], Awaitable[None]] | None = None,
 ) -> Address:
-    """Returns the address that it got, which differs for port 0."""
-    runner = web.ServerRunner(server, shutdown_timeout=goodbye_seconds)
+    """Returns the address that it got, which differs for port 0.
+
+    `drain` runs when no new connection is taken, and the open ones are still read. aiohttp's own
+    wait would leave a body that is on its way unread.
+    """
+    runner = web.ServerRunner(server, shutdown_timeout=_GOODBYE_SECONDS)
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
+    site: web.BaseSite
     try:
         if isinstance(address, TcpAddress):
-            await web.TCPSite(runner, address.host, address.port, backlog=4096).start()
-            return TcpAddress(address.host, runner.addresses[0][1])
-        _refuse_live_socket(address)
-        await web.UnixSite(runner, address.path, backlog=4096).start()
-        stack.callback(unlink_if_same, address.path, address.path.stat())
-        # A named socket is as open as loopback is: its folder decides who gets to it.
-        address.path.chmod(0o600 if private else 0o666)
+            await (site := web.TCPSite(runner, address.host, address.port, backlog=4096)).start()
+            address = TcpAddress(address.host, runner.addresses[0][1])
+        else:
+            _refuse_live_socket(address)
+            await (site := web.UnixSite(runner, address.path, backlog=4096)).start()
+            stack.callback(unlink_if_same, address.path, address.path.stat())
+            # A named socket is as open as loopback is: its folder decides who gets to it.
+            address.path.chmod(0o600 if private else 0o666)
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise BadRequest(f"cannot listen on {address}: {cause}; choose another address") from None
+    if drain:
+        stack.push_async_callback(drain)
+        stack.push_async_callback(site.stop)
     return address
 
 

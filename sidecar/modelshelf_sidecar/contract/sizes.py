@@ -19,6 +19,9 @@ class Size:
     amount: Decimal
     percent: bool = False
 
+    def __str__(self) -> str:
+        return f"{self.amount:f}{'%' * self.percent}"
+
     def bytes_of(self, whole: int) -> int:
         return int(self.amount * whole / 100 if self.percent else self.amount)
 

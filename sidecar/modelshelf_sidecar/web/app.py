@@ -16,7 +16,7 @@ from aiohttp import web
 
 from ..contract.errors import BadRequest, ModelShelfError, status_of
 from ..contract.guard import Guard
-from ..contract.listening import read_body
+from ..contract.listening import EXTRA_HEADERS, read_body
 from ..contract.names import parse_name
 from ..contract.wire import Problem, problem
 from ..store.volume import explained
@@ -26,8 +26,6 @@ from .routes import MEDIA_TYPES, ROUTES, Access, EventStream, Html, Route, Servi
 log = logging.getLogger(__name__)
 
 Handler = Callable[[web.BaseRequest, dict[str, Any]], Awaitable[web.StreamResponse]]
-
-_EXTRA_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
 class Door(NamedTuple):
@@ -138,7 +136,7 @@ async def _openapi(request: web.BaseRequest, arguments: dict[str, Any]) -> web.R
 def _answer_to(error: Exception, request: web.BaseRequest) -> web.Response:
     if isinstance(error, ModelShelfError):
         status = status_of(error)
-        return _failure(problem(error), status, _EXTRA_HEADERS.get(status))
+        return _failure(problem(error), status, EXTRA_HEADERS.get(status))
     if isinstance(error, web.HTTPException):
         return _failure(problem(BadRequest(error.text or error.reason)), error.status)
     if isinstance(error, ConnectionError | web.RequestPayloadError):

@@ -67,6 +67,7 @@ class HoldBody(RenewBody):
 
 class PageQuery(Struct):
     all: bool = False
+    brief: bool = False
     after: str = ""
     limit: Annotated[int, Meta(ge=1, le=MAX_PAGE)] = MAX_PAGE
 
@@ -196,7 +197,7 @@ async def end_lease(service: Service, id: str) -> wire.TimedLease:
 @route("GET", "/v1/models")
 async def list_models(service: Service, query: PageQuery) -> wire.ModelPage:
     """Lists the models named or loaded so far or, with `all`, all that the source has."""
-    return await service.reports.page(query.all, query.after, query.limit)
+    return await service.reports.page(query.all, query.brief, query.after, query.limit)
 
 
 @route("GET", "/v1/models/{name}")

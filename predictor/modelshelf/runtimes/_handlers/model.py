@@ -39,6 +39,8 @@ class _NoMetrics:
 class Handler(Model):
     """`model` is the handler's object or function. It gets one batch at a time, as in a worker."""
 
+    _takes_bodies = True
+
     def __init__(
         self, path: Path, options: Options, properties: Properties, name: str | None
     ) -> None:

@@ -1,0 +1,72 @@
+"""What --loader and --runtime name."""
+
+import inspect
+import os
+import pkgutil
+import sys
+from typing import Any
+
+from modelshelf_sidecar.contract.durations import parse_duration
+from modelshelf_sidecar.contract.errors import BadRequest, ModelShelfError
+
+from .. import servers
+from .._runtime import Runtime
+
+_SERVERS = {
+    "triton": "Triton",
+    "tensorflow-serving": "TensorFlowServing",
+    "torchserve": "TorchServe",
+    "torchserve-handlers": "TorchServeHandlers",
+}
+
+
+def imported(name: str, flag: str) -> Any:
+    """The current folder comes last, so that a user's yaml.py does not stand in for ours."""
+    module, colon, inside = name.partition(":")
+    if not (colon and inside) or "/" in module:
+        raise BadRequest(
+            f"{flag} takes MODULE:NAME, such as my_models:load for `load` in my_models.py, "
+            "which is in the current folder or on PYTHONPATH"
+        )
+    sys.path.append(os.getcwd())
+    try:
+        return pkgutil.resolve_name(f"{module.removesuffix('.py')}:{inside}")
+    except ModelShelfError:
+        raise
+    except Exception as error:
+        raise BadRequest(f"{flag}: cannot import {name}: {type(error).__name__}: {error}") from None
+
+
+def runtime_from(text: str) -> Runtime:
+    """`triton=localhost:8000,folder=served`, or MODULE:NAME of a runtime or a function for one."""
+    first, *rest = (part.strip() for part in text.split(",") if part.strip() or "," not in text)
+    kind, _, address = first.partition("=")
+    if (kind := kind.strip().lower().replace("_", "-")) in _SERVERS:
+        return _server(kind, [f"address={address}"] * bool(address) + rest)
+    if ":" not in first or address:
+        raise BadRequest(
+            f"--runtime takes one of {', '.join(_SERVERS)}, such as "
+            "triton=localhost:8000,folder=served; or MODULE:NAME"
+        )
+    found = imported(first, "--runtime")
+    made: Runtime = found() if callable(found) else found
+    return made
+
+
+def _server(kind: str, pairs: list[str]) -> Runtime:
+    make = getattr(servers, _SERVERS[kind])
+    signature, arguments = inspect.signature(make), dict(map(_argument, pairs))
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        takes = ", ".join(f"{key}=" for key in signature.parameters)
+        raise BadRequest(f"--runtime {kind}: {error}; it takes {takes}") from None
+    made: Runtime = make(**arguments)
+    return made
+
+
+def _argument(pair: str) -> tuple[str, object]:
+    key, _, value = (part.strip() for part in pair.partition("="))
+    if (key := key.lower().replace("-", "_")).endswith("_timeout"):
+        return key, parse_duration(value)
+    return key, int(value) if key == "max_models" and value.isdecimal() else value

@@ -1,0 +1,68 @@
+"""`POST /v1/models/NAME:predict`, as TensorFlow Serving and KServe have it."""
+
+import base64
+from typing import Any
+
+from aiohttp import web
+
+from modelshelf_sidecar.contract.errors import BadRequest
+
+from .._payloads import are_rows, as_rows, columns, plain
+from ._inference import holding
+from ._routes import MODEL, Call, json_response, parse_json, route
+
+_ANSWERS = {"instances": "predictions", "inputs": "outputs"}
+
+
+async def predict(call: Call) -> web.Response:
+    body = parse_json(call.body, object_hook=_bytes_from_base64)
+    if not isinstance(body, dict) or len(keys := _ANSWERS.keys() & body.keys()) != 1:
+        raise BadRequest('send JSON with either "instances", a list of examples, or "inputs"')
+    if body.get("signature_name") not in (None, "", "serving_default"):
+        raise BadRequest("a model is served with one signature: leave signature_name out")
+    input = body[key := keys.pop()]
+    async with holding(call) as held:
+        by_rows = key == "instances" and held.takes_tensors
+        takes_columns = by_rows and not held.takes_a_table and are_rows(input)
+        output = await held.run(columns(input) if takes_columns else input)
+    if isinstance(output := plain(output), dict) and by_rows and _are_columns(output, input):
+        output = as_rows(output)
+    return json_response({_ANSWERS[key]: output})
+
+
+async def status(call: Call) -> web.Response:
+    """With the fields of both. A version is available if a request could have it loaded."""
+    versions = await call.gateway.repository.versions(call.name, call.version)
+    states = [
+        {
+            "version": str(n),
+            "state": "AVAILABLE",
+            "status": {"error_code": "OK", "error_message": ""},
+        }
+        for n in reversed(versions)
+        if call.version in (None, n)
+    ]
+    return json_response({"name": call.name, "ready": True, "model_version_status": states})
+
+
+async def alive(call: Call) -> web.Response:
+    return json_response({"status": "alive"})
+
+
+ROUTES = [
+    route("POST", f"/v1/models/{MODEL}(?::|%3[Aa])predict", predict),
+    route("GET", f"/v1/models/{MODEL}", status),
+    route("GET HEAD", "", alive, is_probe=True),
+]
+
+
+def _bytes_from_base64(entry: dict[str, Any]) -> Any:
+    if len(entry) == 1 and isinstance(text := entry.get("b64"), str):
+        return base64.b64decode(text)
+    return entry
+
+
+def _are_columns(output: dict[str, Any], rows: Any) -> bool:
+    return isinstance(rows, list) and all(
+        isinstance(column, list) and len(column) == len(rows) for column in output.values()
+    )

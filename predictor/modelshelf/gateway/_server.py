@@ -1,0 +1,62 @@
+"""The gateway as a process: it listens, preloads, and on a signal ends what it has begun."""
+
+import asyncio
+import gc
+import logging
+import signal
+from collections.abc import Iterable
+from contextlib import AsyncExitStack
+
+import uvloop
+
+from modelshelf_sidecar.contract.addresses import Address, TcpAddress
+from modelshelf_sidecar.contract.descriptors import allow_more_descriptors
+from modelshelf_sidecar.contract.errors import ModelShelfError
+from modelshelf_sidecar.contract.guard import Guard
+from modelshelf_sidecar.contract.listening import listen
+
+from ..predictor import Predictor
+from ._app import make_server
+from ._routes import Gateway
+from ._traffic import Traffic
+
+log = logging.getLogger("modelshelf")
+
+
+def serve(
+    predictor: Predictor, address: Address, token: str | None, preload: Iterable[str]
+) -> None:
+    allow_more_descriptors()
+    gc.freeze()
+    guard = Guard(token, on_tcp=isinstance(address, TcpAddress), whose="gateway")
+    uvloop.run(_serve(Gateway(predictor), guard, address, preload))
+
+
+async def _serve(gateway: Gateway, guard: Guard, address: Address, preload: Iterable[str]) -> None:
+    stopping, traffic = asyncio.Event(), Traffic()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+
+    async def drain() -> None:
+        if left := await traffic.drain():
+            log.warning("giving up on %d requests", left)
+
+    async with AsyncExitStack() as stack:
+        address = await listen(stack, make_server(gateway, guard, traffic), address, drain=drain)
+        log.info("the gateway answers at %s", address)
+        warming = asyncio.create_task(_warm_up(gateway, preload))
+        await stopping.wait()
+        warming.cancel()
+        gateway.is_ready = False
+
+
+async def _warm_up(gateway: Gateway, names: Iterable[str]) -> None:
+    async def load(name: str) -> None:
+        try:
+            async with gateway.predictor._holding(name):
+                pass
+        except ModelShelfError as error:
+            log.warning("going on without %r in memory: %s", name, error)
+
+    await asyncio.gather(*map(load, names))
+    gateway.is_ready = True

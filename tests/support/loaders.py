@@ -1,0 +1,21 @@
+"""For --loader: what a model does is the word or the number in its file."""
+
+import time
+from pathlib import Path
+
+import numpy
+
+
+def load(path):
+    word = (path / "w").read_text().split()[0]
+    if word.isdecimal():
+        return lambda numbers: numpy.asarray(numbers) + int(word)
+    return {"echo": lambda input: input, "wait": _wait, "fail": lambda _: 1 / 0}[word]
+
+
+def _wait(folder):
+    """Says that it has begun, and goes on when the folder has a file `go`."""
+    Path(folder, "begun").touch()
+    while not Path(folder, "go").exists():
+        time.sleep(0.05)
+    return "done"
