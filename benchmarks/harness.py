@@ -2,8 +2,11 @@
 
 import json
 import os
+import re
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -14,6 +17,17 @@ def seconds(work):
     began = time.perf_counter()
     work()
     return time.perf_counter() - began
+
+
+def requests_a_second(url, body, headers=()):
+    """Of POSTs, under wrk."""
+    with tempfile.NamedTemporaryFile("w") as script:
+        print(f'wrk.method = "POST"\nwrk.body = {json.dumps(body)}', file=script, flush=True)
+        command = [os.environ["WRK"], "-t1", "-c32", "-d3s", "-s", script.name, url]
+        command += (f"-H{name}: {value}" for name, value in dict(headers).items())
+        report = subprocess.check_output(command, text=True)
+    assert "Non-2xx" not in report, report
+    return float(re.search(r"Requests/sec:\s+(\S+)", report)[1])
 
 
 def alternate(ways, rounds):

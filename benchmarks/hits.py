@@ -1,7 +1,5 @@
 """What every call pays: a hit in memory, a hit on disk, and importing the SDK."""
 
-import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -14,9 +12,9 @@ from pathlib import Path
 import cachetools
 
 from far_store import BUCKET, far_store
-from harness import Results, alternate
+from harness import Results, alternate, requests_a_second
 from modelshelf import Predictor
-from support.helpers import accepts, free_port, until, write
+from support.helpers import accepts, free_port, until
 from support.s3 import isolate_environment
 from support.sidecar import Sidecar, environment
 
@@ -50,15 +48,9 @@ def in_memory(results, sidecar):
     results.compare("predict on a loaded model", times.pop("ours"), times, "µs", at_most=4)
 
 
-def on_disk(results, sidecar, scratch):
-    script = write(scratch, {"post.lua": 'wrk.method = "POST"\nwrk.body = "{}"\n'}) / "post.lua"
-
+def on_disk(results, sidecar):
     def rate(port):
-        url = f"http://127.0.0.1:{port}/v1/models/m/load"
-        command = [os.environ["WRK"], "-t1", "-c32", "-d3s", "-s", script, url]
-        report = subprocess.check_output(command, text=True)
-        assert "Non-2xx" not in report, report
-        return float(re.search(r"Requests/sec:\s+(\S+)", report)[1])
+        return requests_a_second(f"http://127.0.0.1:{port}/v1/models/m/load", "{}")
 
     with subprocess.Popen([sys.executable, "-c", EMPTY_SERVER, str(port := free_port())]) as empty:
         try:
@@ -95,6 +87,6 @@ if __name__ == "__main__":
         served = Sidecar(["--models", f"s3://{BUCKET}"], folder / "cache", store).start()
         stack.callback(served.stop)
         in_memory(outcome, served)
-        on_disk(outcome, served, folder)
+        on_disk(outcome, served)
         importing(outcome, folder)
     outcome.exit()

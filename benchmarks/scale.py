@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from far_store import BUCKET, far_store
-from harness import Results, alternate, seconds
+from harness import Results, alternate, seconds, spread
 from modelshelf import Client
 from support.helpers import KiB, MiB, accepts, until
 from support.s3 import isolate_environment
@@ -116,6 +116,22 @@ def survey(url):
     return took
 
 
+def watch(url):
+    """A scrape and the page, for 20 s. Returns the seconds that each answer took."""
+    link, times = http.client.HTTPConnection(url.removeprefix("http://")), {}
+
+    def get(target):
+        link.request("GET", target)
+        (response := link.getresponse()).read()
+        assert response.status == 200
+
+    for _ in range(80):
+        for target in "/metrics", "/v1/overview?search=99":
+            times.setdefault(target, []).append(seconds(partial(get, target)))
+        time.sleep(0.25)
+    return times
+
+
 def measure(results, few, tenth, many):
     for what, way in {"hit": Filled.hit, "evicting miss": Filled.evicting_miss}.items():
         times = alternate({"ours": partial(way, many), f"{FEW} cached": partial(way, few)}, ROUNDS)
@@ -132,6 +148,12 @@ def measure(results, few, tenth, many):
     results.check("  over a tenth as many", listing / tenth.hits_during(survey)[1], at_most=15)
     slow = statistics.quantiles(waits, n=100)[-1]
     results.check("hits during stats and listings, 99th percentile in ms", slow * 1e3, at_most=20)
+    results.check("  the slowest, in ms", max(waits) * 1e3, at_most=100)
+    waits, answers = many.hits_during(watch)
+    for target, times in answers.items():
+        print(f"{target} takes {spread(times, 'ms')}")
+    slow = statistics.quantiles(waits, n=100)[-1]
+    results.check("hits during scrapes and the page, 99th percentile in ms", slow * 1e3, at_most=20)
     results.check("  the slowest, in ms", max(waits) * 1e3, at_most=100)
     memory = psutil.Process(many.sidecar.process.pid).memory_info().rss / MiB
     results.check("the sidecar's memory after all that, MiB", memory, at_most=250)

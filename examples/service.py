@@ -1,6 +1,8 @@
 """A model for each customer, in whichever format it was trained.
 
 MODELS=s3://bucket/models gunicorn service:app -k uvicorn_worker.UvicornWorker -w 4 --preload
+
+Without MODELS it uses a running sidecar.
 """
 
 import json
@@ -27,7 +29,7 @@ def load(path):
 
 
 # Pickles and exported torch programs can run code, so this is for a bucket that only you write to.
-predictor = Predictor(models=os.environ["MODELS"], loader=load, trust_code=True)
+predictor = Predictor(models=os.environ.get("MODELS"), loader=load, trust_code=True)
 app = FastAPI()
 
 

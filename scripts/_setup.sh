@@ -1,4 +1,5 @@
-# Sourced by the scripts beside it. All that they install goes into .venv and .tools.
+# Sourced by the scripts beside it. All that they install goes into .venv and .tools, but for
+# Debian's packages.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
@@ -34,7 +35,7 @@ install_apart() {
   echo "$wanted" >"$home/installed"
 }
 
-# install_program VARIABLE PROGRAM PACKAGE: sets the variable to the program's path, from
+# install_program VARIABLE PROGRAM PACKAGE...: sets the variable to the program's path, from
 # conda-forge unless it is set already.
 install_program() {
   [ -z "${!1:-}" ] || return 0
@@ -43,16 +44,28 @@ install_program() {
   [ ! -x "${!1}" ] || return 0
   conda=$(command -v micromamba || command -v mamba || command -v conda) ||
     fail "$2 comes from conda-forge: install micromamba, or set $1 to that program"
-  "$conda" create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "$3"
+  "$conda" create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "${@:3}"
+}
+
+# install_on_path PROGRAM PACKAGE...: the same, with the program and its fellows first on the PATH.
+install_on_path() {
+  local FOUND=
+  install_program FOUND "$@"
+  PATH=$(dirname "$FOUND"):$PATH
+}
+
+# install_from_debian PROGRAM: from the package of that name, unless the machine has it.
+install_from_debian() {
+  ! command -v "$1" >/dev/null || return 0
+  command -v apt-get >/dev/null || fail "the tests need $1: install it"
+  apt-get update -qq
+  DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$1" >/dev/null
 }
 
 # install_node_program VARIABLE PROGRAM PACKAGE: the same, from npm.
 install_node_program() {
   [ -z "${!1:-}" ] || return 0
-  if ! command -v npm >/dev/null; then
-    install_program NPM npm nodejs
-    PATH=$(dirname "$NPM"):$PATH
-  fi
+  command -v npm >/dev/null || install_on_path npm nodejs
   export "$1=$PWD/.tools/$2/node_modules/.bin/$2"
   [ -x "${!1}" ] || npm install --silent --no-audit --no-fund --prefix "$PWD/.tools/$2" "$3"
 }

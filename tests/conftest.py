@@ -8,6 +8,7 @@ from modelshelf import Predictor
 from modelshelf_sidecar.sources.s3.access import custom_endpoint
 from support import network
 from support.clouds import Azurite, GcsEmulator, StrictGcs, connection_string
+from support.containers import Builder
 from support.gateway import Gateway
 from support.helpers import Folder, reader
 from support.relay import Relay
@@ -15,6 +16,12 @@ from support.s3 import S3Server, isolate_environment
 from support.servers import TensorFlowServing, TorchServe, Triton
 from support.sidecar import OFTEN, Program, Sidecar
 from support.site import Hub, Site
+
+# Those where a store's own ways matter: signatures, listings, conditions, checksums and errors.
+AGAIN_ON_MINIO = {
+    f"test_{name}"
+    for name in "audit buckets chaos check export faults s3_access sources".split()  # noqa: SIM905
+}
 
 
 def pytest_addoption(parser):
@@ -25,6 +32,9 @@ def pytest_addoption(parser):
     parser.addoption("--triton", help="a virtual environment with nvidia-pytriton")
     parser.addoption("--kserve", help="one with kserve, and modelshelf's dependencies")
     parser.addoption("--ray", help="one with Ray Serve, and the same")
+    parser.addoption("--buildah", help="that program, with netavark in its prefix")
+    parser.addoption("--nginx", help="that program, in a prefix that has all it needs")
+    parser.addoption("--system", help="a tar of a system with Python, to build the images on")
     parser.addoption("--tf-serving", help="a real TensorFlow Serving, in place of the stand-in")
     parser.addoption("--kills", type=int, default=16, help="how long the chaos test runs")
     parser.addoption("--seed", type=int, default=1, help="for the chaos test's choices")
@@ -43,7 +53,11 @@ def pytest_collection_modifyitems(config, items):
             return bool(config.option.minio)
         if config.option.minio:
             on_s3 = "s3" in item.fixturenames or item.get_closest_marker("on_s3")
-            return on_s3 and not item.get_closest_marker("moto_only")
+            return (
+                on_s3
+                and item.path.stem in AGAIN_ON_MINIO
+                and not item.get_closest_marker("moto_only")
+            )
         return True
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
@@ -149,6 +163,17 @@ def _until_the_end(server):
 def bucket(s3, relay):
     """Sidecars reach it through the relay, and the test's own uploads go straight there."""
     return s3.bucket()
+
+
+@pytest.fixture(scope="session")
+def builder(pytestconfig, tmp_path_factory):
+    yield from _until_the_end(
+        Builder(
+            tmp_path_factory.mktemp("images"),
+            pytestconfig.option.buildah,
+            pytestconfig.option.system,
+        )
+    )
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import yaml
 
 from support.archives import Program, tar
 from support.helpers import MiB, content, read, write
+from support.kubernetes import DEPLOY
 from support.relay import FLIP
 from support.sidecar import COMMAND, environment, run
 
@@ -52,9 +53,8 @@ def test_what_fails_leaves_nothing(bucket, relay, tmp_path):
 
 
 def test_as_kserves_storage_initializer(bucket, tmp_path):
-    """With the command that the docs give, and the two arguments that KServe adds."""
-    page = (Path(__file__).parent.parent / "docs/servers/kserve.md").read_text()
-    manifest = yaml.safe_load(page.partition("```yaml")[2].partition("```")[0])
+    """With the example's command, and the two arguments that KServe adds."""
+    manifest = yaml.safe_load((DEPLOY / "examples/kserve-storage-container.yaml").read_text())
     bucket.put({"m/model.tar.gz": tar({"model.joblib": b"j", "run": Program(b"r"), "log": b"l"})})
     command = [
         *manifest["spec"]["container"]["command"],

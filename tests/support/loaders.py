@@ -1,5 +1,6 @@
 """For --loader: what a model does is the word or the number in its file."""
 
+import os
 import time
 from pathlib import Path
 
@@ -10,7 +11,8 @@ def load(path):
     word = (path / "w").read_text().split()[0]
     if word.isdecimal():
         return lambda numbers: numpy.asarray(numbers) + int(word)
-    return {"echo": lambda input: input, "wait": _wait, "fail": lambda _: 1 / 0}[word]
+    models = {"echo": lambda input: input, "pid": lambda _: os.getpid(), "fail": lambda _: 1 / 0}
+    return (models | {"wait": _wait})[word]
 
 
 def _wait(folder):

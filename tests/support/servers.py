@@ -26,7 +26,7 @@ class _Server:
         self.address, self._process = f"127.0.0.1:{self.port}", None
 
     def start(self):
-        command, env = self._command()
+        command, env = self.command()
         with (self.scratch / "log").open("a") as log:
             self._process = subprocess.Popen(
                 map(str, command),
@@ -98,7 +98,7 @@ class TritonPythonModel:
         index = _json(f"http://{self.address}/v2/repository/index", b"{}")
         return [entry["name"] for entry in index if entry.get("state") in ("READY", "UNLOADING")]
 
-    def _command(self):
+    def command(self):
         [packages] = self._venv.glob("lib/python3*/site-packages")
         home, python = (
             packages / "pytriton/tritonserver",
@@ -174,7 +174,7 @@ class TorchServe(_Server):
             model["modelName"] for model in _json(f"http://{self._management}/models")["models"]
         ]
 
-    def _command(self):
+    def command(self):
         programs = Path(sys.executable).parent
         Path(self._temporary.name, ".model_server.pid").unlink(missing_ok=True)
         command = [
@@ -240,6 +240,6 @@ class TensorFlowServing(_Server):
             answer = model_service_pb2_grpc.ModelServiceStub(channel).GetModelStatus(request)
         return [s.version for s in answer.model_version_status if s.version and s.state in (30, 40)]
 
-    def _command(self):
+    def command(self):
         tests = str(Path(__file__).parent.parent)
         return [sys.executable, "-m", "support.tf_serving", self.port], {"PYTHONPATH": tests}

@@ -1,0 +1,34 @@
+{{- $name := include "modelshelf.name" . }}
+{{- $own := include "modelshelf.labels" (list . "replica") }}
+{{- $labels := merge (fromYaml $own) .Values.monitoring.labels | toYaml }}
+{{- if .Values.monitoring.operator }}
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ quote $name }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- $own | nindent 6 }}
+  podMetricsEndpoints:
+    - port: ops
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: {{ quote $name }}
+  labels: {{- $labels | nindent 4 }}
+spec: {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+{{- end }}
+{{- if .Values.monitoring.dashboard }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $name }}-dashboard
+  labels:
+    grafana_dashboard: "1"
+    {{- $labels | nindent 4 }}
+data:
+  modelshelf.json: | {{- .Files.Get "files/grafana.json" | nindent 4 }}
+{{- end }}
