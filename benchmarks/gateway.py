@@ -61,7 +61,7 @@ def peer(name, models):
 
 @contextmanager
 def gateway(models, *flags):
-    flags = "--models", models, "--loader", "gateway_peers:load", *flags
+    flags = "--models", models, *flags
     served = Gateway(flags, models.with_name("cache"), {"PYTHONPATH": HERE}).start()
     try:
         yield served
@@ -82,7 +82,10 @@ def latencies(port, names):
 
 
 def measure(results, models, ray):
-    with gateway(models) as ours, peer("kserve", models) as kserve:
+    with (
+        gateway(models, "--loader", "gateway_peers:load") as ours,
+        peer("kserve", models) as kserve,
+    ):
         ports = {"ours": ours.port, "Ray Serve": ray, "KServe": kserve}
         rates = alternate({name: partial(rate, port) for name, port in ports.items()}, ROUNDS)
     for name, target_ratio in ("Ray Serve", 5), ("KServe", 1):
@@ -92,7 +95,7 @@ def measure(results, models, ray):
     weights = [1 / rank for rank in range(1, MODELS + 1)]
     names = random.Random(1).choices([f"m{n}" for n in range(MODELS)], weights, k=CALLS)
     budget = int((models / "m0/model.pt").stat().st_size * (ROOM + 0.9))
-    with gateway(models, "--memory-budget", budget) as ours:
+    with gateway(models, "--memory-budget", budget, "--trust-code") as ours:
         ports = {"ours": ours.port, "Ray Serve": ray}
         found = alternate({n: partial(latencies, p, names) for n, p in ports.items()}, ROUNDS)
         print(f"\nThe gateway holds {len(ours.get('/v2/models').json['models'])} models.")

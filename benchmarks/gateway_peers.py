@@ -9,7 +9,7 @@ ROOM = 20
 
 
 def load(path):
-    """The same for the gateway and for Ray."""
+    """The gateway too takes it, for the model that does nothing."""
     if not (path / "model.pt").exists():
         return lambda instances: instances
     import torch

@@ -11,6 +11,7 @@ import pytest
 
 from modelshelf import CacheFull, InvalidModel, ModelNotReady, ModelTooLarge, Predictor, _memory
 from modelshelf._budget import container_capacity
+from modelshelf._gauge import Gauge
 from support.helpers import MiB, until, write
 
 
@@ -329,3 +330,21 @@ def test_four_workers_share_half_of_the_container(local, program, tmp_path):
                 os._exit(0)
     """)
     until(lambda: sorted(budget for budget, _ in memory()) == [26, 26, 26, 40])
+
+
+def test_collections_that_free_nothing_become_rare_until_one_does(monkeypatch):
+    gauge, used, garbage, collections = Gauge(), 10**9, 0, []
+
+    def collect():
+        nonlocal used
+        used -= garbage
+        collections.append(unloads)
+
+    monkeypatch.setattr(gauge, "_in_use", lambda: used)
+    monkeypatch.setattr(gc, "collect", collect)
+    for unloads in range(1, 35):
+        garbage = 100 * (unloads > 25)
+        with gauge.unloading(100, 0, tolerance=100):
+            pass
+
+    assert collections == [1, 3, 7, 15, 23, 31, 32, 33, 34]

@@ -17,6 +17,7 @@ from ._budget import Capacity, container_capacity
 _NOISE_BYTES = 128 << 10
 # A load that imports more modules than this has grown by a library, which is no part of its model.
 _FEW_MODULES = 20
+_MOST_PATIENCE = 8
 
 
 @dataclass(eq=False)
@@ -41,6 +42,7 @@ class Gauge:
         self._running: list[Growth] = []
         self._last: int = 0
         self._unreturned: int = 0
+        self._patience: int = 1
 
     def capacity(self) -> Capacity:
         return container_capacity()
@@ -70,6 +72,7 @@ class Gauge:
         """Collects garbage once more than `tolerance` has failed to come back.
 
         A collection stops every thread, for a tenth of a second with torch, so it is not routine.
+        Loads beside an unload hide what it gives back, so each futile one doubles the tolerance.
         """
         before = self._in_use()
         yield
@@ -77,11 +80,15 @@ class Gauge:
         with self._lock:
             self._last -= growth  # so that the loads that are running do not seem to shrink
             self._unreturned += max(size - (before - self._in_use()), 0)
-            if overdue := self._unreturned >= tolerance:
+            if overdue := self._unreturned >= tolerance * self._patience:
                 self._unreturned = 0
         if overdue:
+            before = self._in_use()
             gc.collect()
             self._trim()
+            if tolerance:
+                is_futile = before - self._in_use() < tolerance // 4
+                self._patience = min(2 * self._patience, _MOST_PATIENCE) if is_futile else 1
 
     def _attribute(self) -> None:
         now, weights = self._private(), sum(growth.weight for growth in self._running)

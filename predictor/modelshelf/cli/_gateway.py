@@ -1,5 +1,6 @@
 """`modelshelf gateway`: from its settings to a predictor, and perhaps a sidecar of its own."""
 
+import gc
 import os
 from argparse import Namespace
 from contextlib import closing
@@ -16,6 +17,7 @@ from modelshelf_sidecar.contract.addresses import parse_address
 from modelshelf_sidecar.contract.errors import BadRequest
 from modelshelf_sidecar.options import GATEWAY_OPTIONS, OPTIONS
 
+from .. import runtimes
 from .._embedded import EmbeddedTransport
 from .._sources import Sources, identity
 from .._transport import Transport
@@ -48,6 +50,11 @@ def gateway(arguments: Namespace) -> None:
         transport = Transport(sidecar, token)
     else:
         transport = _own_sidecar(flags, checked(settings), given)
+    # A collection stops every request, and takes a tenth of a second to go through torch. Later
+    # than this, a freeze would keep the models of that moment for ever.
+    if own.keys().isdisjoint(["loader", "runtime"]):
+        runtimes._before_first_model.append(gc.freeze)
+    gc.freeze()
     with closing(transport), Predictor(sidecar=cast(str, transport), **own) as predictor:
         serve(predictor, settings.listen, token, settings.preload)
 

@@ -25,13 +25,18 @@ class Held:
 
     def __init__(self, predictor: Predictor, resident: Resident, deadline: Deadline) -> None:
         self._predictor, self._resident, self._deadline = predictor, resident, deadline
-        self.model, self.version = resident.model, resident.lease.version
+        self.version = resident.lease.version
         is_ours = isinstance(self.model, Model)
         self.inputs: Mapping[str, Spec] = self.model._inputs if is_ours else {}
         self.outputs: Mapping[str, Spec] = self.model._outputs if is_ours else {}
         self.takes_bodies = is_ours and self.model._takes_bodies
         self.takes_tensors = isinstance(self.model, TensorModel)
         self.takes_a_table = isinstance(self.model, TableModel)
+
+    @property
+    def model(self) -> Any:
+        """Not kept, since this outlasts the hold and would keep the model's memory."""
+        return self._resident.model
 
     async def run(self, input: Any, in_rows: bool = True) -> Any:
         """`in_rows` says that tensors have a batch's dimension, should they join a larger one."""

@@ -1,7 +1,6 @@
 """The gateway as a process: it listens, preloads, and on a signal ends what it has begun."""
 
 import asyncio
-import gc
 import logging
 import signal
 from collections.abc import Iterable
@@ -27,7 +26,6 @@ def serve(
     predictor: Predictor, address: Address, token: str | None, preload: Iterable[str]
 ) -> None:
     allow_more_descriptors()
-    gc.freeze()
     guard = Guard(token, on_tcp=isinstance(address, TcpAddress), whose="gateway")
     uvloop.run(_serve(Gateway(predictor), guard, address, preload))
 

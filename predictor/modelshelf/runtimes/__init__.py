@@ -5,6 +5,7 @@ A runtime is a module with `load(files, options)`, imported when it is first nee
 
 import importlib
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -31,6 +32,7 @@ _RUNTIMES = {
     "torchserve": "torchserve",
 }
 _importing = OneAtATime()
+_before_first_model: list[Callable[[], None]] = []  # to run once its library is imported
 
 
 def load(
@@ -78,4 +80,7 @@ def load(
 @cache
 def _runtime(name: str) -> ModuleType:
     with _importing:  # The libraries share packages, whose circular imports break between threads.
-        return importlib.import_module(f"._{name}", __name__)
+        runtime = importlib.import_module(f"._{name}", __name__)
+        while _before_first_model:
+            _before_first_model.pop()()
+        return runtime
