@@ -2,6 +2,7 @@
 
 import json
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pytest
 import trustme
@@ -10,6 +11,7 @@ from modelshelf import UpstreamError
 from support.helpers import MiB, content, free_port, read, until, write
 from support.relay import Answer
 from support.s3 import KEY, SECRET, S3Server
+from support.sidecar import run
 
 NO_CREDENTIALS = {"AWS_ACCESS_KEY_ID": None, "AWS_SECRET_ACCESS_KEY": None}
 
@@ -157,6 +159,17 @@ class TestWithSignaturesChecked:
         assert sidecar.load("theirs").refusal == (502, "upstream_denied")
         states = {model["name"]: model["state"] for model in sidecar.client.models(all=True)}
         assert states == {"m": "cached", "file": "cached", "theirs": "failed"}
+
+    def test_the_policy_in_the_docs_is_enough(self, s3, serve, bucket):
+        page = (Path(__file__).parent.parent / "docs/operations.md").read_text()
+        given = page.partition("```json")[2].partition("```")[0]
+        rights = json.loads(given.replace(":::bucket", f":::{bucket.name}"))["Statement"]
+        bucket.put({"m/1/w": "1", "m/2/w": "2", "m/LATEST": "1", "file.onnx": "onnx"})
+        sidecar = serve("--models", bucket.uri, env=(keys := credentials_for(s3, *rights)))
+
+        assert (read(sidecar.path("m")), sidecar.path("file").name) == ({"w": b"1"}, "file.onnx")
+        assert sidecar.load("absent").status == 404
+        assert run("check", bucket.uri, env=keys).returncode == 0
 
     def test_a_public_bucket_needs_no_credentials(self, s3, serve, bucket):
         bucket.put({"m/w": "w"})
