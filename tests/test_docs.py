@@ -62,7 +62,8 @@ def test_the_modules_that_the_architecture_names():
 def test_links():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            assert (there := page.parent / target if target else page).exists(), (page, target)
+            there = page.parent / target if target else page
+            assert there.exists(), (page, target)
             if anchor:
                 titles = re.findall(r"^#+ (.*)", there.read_text().lower(), re.MULTILINE)
                 anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]

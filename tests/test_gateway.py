@@ -81,6 +81,35 @@ def test_with_a_running_sidecar_and_one_token(serve, gateway, models, tmp_path):
     assert (missed.status, missed.headers["Retry-After"]) == (503, "1")
 
 
+def test_a_preload_waits_for_a_sidecar_that_starts_later(serve, gateway, models):
+    (sidecar := serve("--models", models)).stop()
+    served = gateway("--sidecar", sidecar.url, "--preload", "one", *LOADER)
+    assert served.get("/v2/health/ready").status == 503
+
+    sidecar.start()
+    until(lambda: served.get("/v2/health/ready").status == 200)
+    assert served.get("/v2/models").json == {"models": ["one"]}
+
+
+def test_with_batching_each_instance_is_an_item_for_a_loader(gateway, models):
+    served = gateway(
+        "--models", write(models, {"shout/w": "shout"}), "--max-batch-size", "2", *LOADER
+    )
+
+    assert served.predict("shout", list("abc")).json == {"predictions": list("ABC")}
+    assert served.predict("shout", ["a", 1]).status == 500
+
+
+def test_a_second_signal_ends_the_wait(local, tmp_path, background):
+    background(local.post, "/predictions/wait", str(tmp_path))
+    until((tmp_path / "begun").exists)
+
+    for said in "waiting for 1 requests", "giving up on 1 requests":
+        local.process.send_signal(signal.SIGINT)
+        until(lambda: said in local.log, seconds=15)  # noqa: B023
+    assert local.process.wait(20) == 0
+
+
 def test_web_pages_are_kept_out(local):
     for headers in {"Origin": "https://pages.example"}, {"Host": "pages.example"}:
         assert local.post("/predictions/one", "[0]", headers).status == 403
@@ -111,6 +140,7 @@ def test_bad_settings_are_told_why(models, tmp_path, background):
         "--models models --runtime tritton": "takes one of triton",
         "--models models --runtime triton=localhost:1": "missing a required argument: 'folder'",
         "--models models --runtime triton,folder=f,max_models=many": "a whole number",
+        "--models models --runtime json:loads": "is a --loader",
         "--models models --memory-budget lots": "--memory-budget: 'lots' is not a size",
         "--models models --max-batch-size 0": "--max-batch-size",
     }

@@ -59,6 +59,7 @@ def real(tmp_path_factory, models):
 @pytest.fixture(scope="module")
 def own(tmp_path_factory):
     files = {"t/echo/w": "echo", "t/fail/w": "fail", "t/broken/w": "?"}
+    files |= {f"t/{word}/w": word for word in ("exit", "slip", "shout")}
     folder = write(tmp_path_factory.mktemp("own"), files)
     yield from started(tmp_path_factory, "--models", folder, "--name-depth", "2", *LOADER)
 
@@ -112,6 +113,7 @@ def test_metadata_and_versions(real):
     assert [(s["version"], s["state"]) for s in states] == [("2", "AVAILABLE"), ("1", "AVAILABLE")]
     absent = "/v2/models/none", "/v2/models/onnx/versions/3/ready", "/v1/models/none", "/v3"
     assert [real.get(target).status for target in absent] == [404] * 4
+    assert "/config is not served" in real.get("/v2/models/onnx/config").json["error"]
     assert real.get("/v2/models/onnx/infer").headers["Allow"] == "POST"
 
 
@@ -165,6 +167,11 @@ def test_what_a_torchserve_client_sends(real, own):
 def test_bytes_and_numbers_that_json_lacks(own):
     answer = own.predict("t/echo", [{"b64": "/wA="}, math.inf]).json
     assert answer == {"predictions": [{"b64": "/wA="}, math.inf]}
+    assert own.predict("t/shout", ["a", "b"]).json == {"predictions": ["A", "B"]}
+    assert own.infer("t/echo", ("x", "UINT64", [2], [2**64 - 1, 1])).json["outputs"][0]["data"] == [
+        2**64 - 1,
+        1,
+    ]
     assert own.post("/v1/models/t%2Fecho:predict", b'\xef\xbb\xbf{"inputs": 1}\r\n').status == 200
 
 
@@ -197,6 +204,13 @@ def test_requests_that_break_the_protocol_are_told_how(own):
         (own.post("/v1/models/t/echo:predict", b"\xff"), "not valid JSON"),
         (own.post("/v1/models/t/echo:predict", {"instances": [], "inputs": []}), "either"),
         (own.post("/v1/models/t/echo:predict", {"inputs": 1, "signature_name": "s"}), "signature"),
+        (own.predict("t/echo", "Ada"), "must be a list"),
+        (
+            own.infer(
+                "t/echo", twice[0], outputs=[{"name": "y", "parameters": {"classification": 1}}]
+            ),
+            "scores",
+        ),
         (own.predict("t/.hidden", [1]), "not a model name"),
         (own.predict("t/echo/versions/1.0", [1]), "not a version"),
     ]:
@@ -209,3 +223,8 @@ def test_a_fault_of_the_models_is_not_the_callers(own):
     assert (failed.status, broken.status) == (500, 422)
     assert failed.json == {"error": "the model failed with ZeroDivisionError: division by zero"}
     assert "loaders.py" in own.log
+    assert [own.predict(name, [1]).status for name in ("t/exit", "t/slip", "t/echo")] == [
+        500,
+        500,
+        200,
+    ]

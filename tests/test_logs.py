@@ -24,6 +24,7 @@ def test_each_event_has_one_line_with_its_reason(serve, bucket, attach):
     sidecar.client.refresh("c")
     for _ in range(3):
         sidecar.load("absent")
+        sidecar.ask("POST", "/v1/models/absent/refresh")
     with pytest.raises(InvalidModel):
         attach(sidecar).predict("bad", None)
     until(lambda: "in the predictor" in sidecar.log)

@@ -11,13 +11,20 @@ pytestmark = [pytest.mark.outside, pytest.mark.xdist_group("kubernetes")]
 
 MODELS = "--set", "models=s3://bucket/models"
 EVERYTHING = {
-    "preload": ["a", "007"],
+    "preload": ["a", "007", 1234567],
     "settings": {"name_depth": 2, "poll_rate": 0.5, "model": {"m": {"uri": "hf://o/r"}}},
-    "serviceAccount": {"annotations": {"eks.amazonaws.com/role-arn": "arn:aws:iam::1:role/r"}},
+    "serviceAccount": {
+        "annotations": {"eks.amazonaws.com/role-arn": "arn:aws:iam::1:role/r", "a/b": True}
+    },
     "sidecar": {"secret": "keys", "env": {"AWS_REGION": "eu-west-1", "AWS_MAX_ATTEMPTS": 3}},
     "predictor": {"command": ["app"], "port": 9000, "env": {"MODELSHELF_TRUST_CODE": True}},
-    "podLabels": {"a": "b"},
-    "pod": {"nodeSelector": {"disk": "nvme"}, "imagePullSecrets": [{"name": "registry"}]},
+    "podLabels": {"team": 42},
+    "podAnnotations": {"prometheus.io/scrape": False},
+    "pod": {
+        "terminationGracePeriodSeconds": 90,
+        "nodeSelector": {"disk": "nvme"},
+        "imagePullSecrets": [{"name": "registry"}],
+    },
     "monitoring": {"dashboard": True, "labels": {"release": "prometheus"}},
     "fleet": {"enabled": True, "maxReplicas": 5},
     "replicas": None,
@@ -96,7 +103,7 @@ def test_kserves_container_is_admitted_as_it_would_be_injected(cluster):
 
 
 def test_the_operators_objects_have_the_rules_and_select_the_pods():
-    objects = render(*MODELS, monitoring={"operator": True})
+    objects = render(*MODELS, monitoring={"podMonitor": True, "rules": True})
     pod, monitor = (
         find(objects, "Deployment")["spec"]["template"],
         find(objects, "PodMonitor")["spec"],
@@ -126,7 +133,7 @@ def test_the_budget_is_below_the_volumes_limit(cache, limit, budget, tmp_path):
 
     volumes = find(objects, "StatefulSet")["spec"]["template"]["spec"]["volumes"]
     assert volumes[0]["emptyDir"] == {"sizeLimit": str(limit)}
-    assert (settings.disk_budget.bytes_of(0), settings.preload) == (budget, ("a", "007"))
+    assert (settings.disk_budget.bytes_of(0), settings.preload) == (budget, ("a", "007", "1234567"))
 
 
 @pytest.mark.parametrize(
@@ -135,6 +142,10 @@ def test_the_budget_is_below_the_volumes_limit(cache, limit, budget, tmp_path):
         ("models=", "--set models="),
         ("cache.budget=20Gi", "below cache.size"),
         ("cache.budget=100%", "below cache.size"),
+        ("cache.budget=80", "such as 18Gi"),
+        ("sidecar.env.MODELSHELF_DISK_BUDGET=80%", "out of sidecar.env"),
+        ("pod.volumes={a}", "makes pod.volumes itself"),
+        ("fleet.enabled=true,replicas=null", "set fleet.maxReplicas"),
         ("cache.size=big", "is not a size"),
         ("settings.disk_budget=1Ti", "size the cache under"),
         ("cache.sizeLimit=1Gi", "sizeLimit"),

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from modelshelf import InvalidModel
+from modelshelf import InvalidModel, ModelNotFound, ModelTooLarge
 from support.helpers import KiB, MiB, content, free_port, until, write
 from support.relay import Answer
 
@@ -118,3 +118,20 @@ def test_only_the_ops_address_needs_no_token(serve, tmp_path):
     assert [sidecar.ask("GET", path, port=ops).status for path in ("/", "/v1/overview")] == [
         404
     ] * 2
+
+
+def test_every_call_that_fails_in_memory_counts_once(serve, tmp_path, attach):
+    sidecar = serve("--models", write(tmp_path / "models", {"m/w": "w"}))
+    predictor = attach(sidecar, memory_budget=10, size_of=lambda _: 11)
+
+    for name in ["m"] * 5 + ["absent"] * 2:
+        with pytest.raises((ModelTooLarge, ModelNotFound)):
+            predictor.predict(name, None)
+
+    until(lambda: sidecar.metrics()["misses_total:memory"] == 7)
+    counts = {
+        "failures_total:too_large": 5,
+        "failures_total:not_found": 2,
+        "load_failures_total": 1,
+    }
+    assert sidecar.metrics().items() >= counts.items()

@@ -51,7 +51,10 @@ def test_the_table_has_problems_first_and_can_be_searched(serve, tmp_path, attac
 
 def test_history_covers_the_last_hour_and_no_more():
     shelf = SimpleNamespace(hits=0, misses=0, miss_time=Timing(), failures=Counter())
-    shelf.predictors, shelf.fetcher = SimpleNamespace(hits=0), SimpleNamespace(refetches=0)
+    shelf.predictors, shelf.fetcher = (
+        SimpleNamespace(hits=0, failures=Counter()),
+        SimpleNamespace(refetches=0),
+    )
     now = 0
     history = History(shelf, lambda: now)
 

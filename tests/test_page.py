@@ -82,6 +82,7 @@ def test_it_shows_what_the_cache_does(page, expect, serve, bucket, relay, attach
         re.compile(r"slow, version 1[\d.]+ MiB of 30.0")
     )
     expect(page.locator("#hit-rate")).to_have_text("75%of 8 requests")
+    expect(page.locator("#failed")).to_have_text("1 request failed")
     expect(page.locator("#miss-chart rect").first).to_be_visible()
     expect(page.locator("#events")).to_contain_text("fetched 'kept' version 1 for a pin")
     expect(page.locator("#verdict")).to_contain_text("Large enough")

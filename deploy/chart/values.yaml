@@ -5,7 +5,7 @@ preload: []
 # Other keys of the sidecar's config file, such as name_depth, ready_file or model.
 settings: {}
 
-# null leaves it to an autoscaler.
+# null leaves it to an autoscaler; a fleet then needs maxReplicas.
 replicas: 1
 
 cache:
@@ -64,9 +64,11 @@ fleet:
     limits: {memory: 256Mi}
 
 monitoring:
-  # A PodMonitor and the alert rules, for the Prometheus Operator.
-  operator: false
-  # A ConfigMap with the Grafana dashboard, labelled grafana_dashboard.
+  # For the Prometheus Operator.
+  podMonitor: false
+  # These two cover all releases, so turn them on in one: a PrometheusRule with the alerts,
+  rules: false
+  # and a ConfigMap with the Grafana dashboard, labelled grafana_dashboard.
   dashboard: false
   # For all three, such as `release: prometheus`.
   labels: {}

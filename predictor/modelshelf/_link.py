@@ -157,6 +157,7 @@ class Link:
             "evictions": summary["evictions"] - self._reported_evictions,
             "wait_seconds": [waited for waited, _ in timings],
             "load_seconds": [took for _, took in timings],
+            "failures": self._loading.take_failures(),
         }
         return news if any(news.values()) else None
 

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 import weakref
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -53,6 +54,7 @@ class Loading:
 
     def after_fork(self) -> None:
         self.misses = 0
+        self._failed: Counter[str] = Counter()
         self._lock = threading.Lock()
         self._waiters: dict[Key, dict[Outcome[Resident], int]] = {}
         self._renewing: set[Key] = set()
@@ -73,6 +75,11 @@ class Loading:
             self._waiters.setdefault(key, {})[outcome] = user
         outcome.when_done(partial(self._stop_waiting, key, outcome))
         return outcome
+
+    def take_failures(self) -> dict[str, int]:
+        with self._lock:
+            failed, self._failed = self._failed, Counter()
+        return failed
 
     def take_timings(self) -> list[tuple[float, float]]:
         timings = self._admission.timings
@@ -141,6 +148,9 @@ class Loading:
             brought = error
         with self._lock:
             waiters = self._waiters.pop(key)
+            setback = self.behind.get(key)  # Without a revision, the sidecar has counted it.
+            if isinstance(brought, ModelShelfError) and setback and setback.revision:
+                self._failed[brought.code] += len(waiters)
         waiting = [outcome for outcome in waiters if outcome.begin()]
         if isinstance(brought, BaseException):
             for outcome in waiting:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from traceback import walk_tb
 from typing import Any
 
 import numpy
@@ -17,6 +18,8 @@ _ABOUT_THE_INPUT = re.compile(
     r"|expected input|guard failed|missing value",
     re.IGNORECASE,
 )
+_ABOUT_THE_GPU = re.compile("CUDA error|cuDNN|CUBLAS")
+_LIBRARIES_OWN = ("InvalidArgument", "PipelineException")  # of ONNX Runtime and transformers
 
 
 def are_rows(value: Any) -> bool:
@@ -51,7 +54,7 @@ def plain(output: Any) -> Any:
         return {"b64": base64.b64encode(output).decode()}
     if not hasattr(output, "tolist"):
         return output
-    is_plain = str(getattr(output, "dtype", "object")) != "object"
+    is_plain = not str(getattr(output, "dtype", "object")).startswith(("object", "|S"))
     return output.tolist() if is_plain else plain(output.tolist())
 
 
@@ -87,8 +90,13 @@ def blame(error: Exception) -> BadRequest | None:
     """If a model's error is about its input. NumPy and scikit-learn raise ValueError for that."""
     if isinstance(error, BadRequest):
         return error
-    if isinstance(error, ValueError) or type(error).__name__ == "InvalidArgument":
-        return BadRequest(str(error))
+    if isinstance(error, ValueError) or type(error).__name__ in _LIBRARIES_OWN:
+        return BadRequest(str(error).partition("Stack trace:")[0].strip())  # XGBoost adds that.
     cause = str(error).strip().rpartition("\n")[2]  # TorchScript puts its code first.
-    is_torchs = isinstance(error, RuntimeError | AssertionError | IndexError)
-    return BadRequest(cause) if is_torchs and _ABOUT_THE_INPUT.search(cause) else None
+    is_about_input = _ABOUT_THE_INPUT.search(cause) and not _ABOUT_THE_GPU.search(str(error))
+    return BadRequest(cause) if is_about_input and _came_through_torch(error) else None
+
+
+def _came_through_torch(error: Exception) -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
+    return any(module.startswith("torch.") for module in modules)

@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from typing import TextIO
 
@@ -42,7 +43,8 @@ def main() -> None:
 
 
 def _let_go_of(outputs: list[TextIO]) -> None:
-    print(STARTED, flush=True)
+    with suppress(BrokenPipeError):  # Whoever started it has been interrupted.
+        print(STARTED, flush=True)
     nowhere = os.open(os.devnull, os.O_WRONLY)
     for output in outputs:
         os.dup2(nowhere, output.fileno())

@@ -25,6 +25,7 @@ USES: tuple[Use, ...] = get_args(Use)
 
 _NAMED_SEGMENTS = 120
 _BETWEEN_HITS = 32
+_PROBLEM_SECONDS = 3600
 _REST = 15  # times as long as the last one took
 
 
@@ -69,7 +70,8 @@ class Census:
         groups: dict[str, list[Entry]] = {group: [] for group in ("problem", *USES)}
         totals = dict.fromkeys(groups, 0)
         async for name in _in_steps(self._reports.names_with_failed()):
-            use, has_problem = self._use_of_model(name, uses), bool(self._reports.error(name))
+            use = self._use_of_model(name, uses)
+            has_problem = self._has_problem(name, use)
             entry = Entry(name, name.casefold(), use, has_problem)
             groups["problem" if has_problem else use].append(entry)
             totals[use] += 1
@@ -101,6 +103,12 @@ class Census:
         segments = [Segment(name=name, use=use, bytes=size, count=1) for size, name, use in named]
         segments += (Segment(name=None, use=u, bytes=sizes[u], count=counts[u]) for u in counts)
         return sorted(segments, key=lambda segment: USES.index(segment["use"])), uses
+
+    def _has_problem(self, name: str, use: Use) -> bool:
+        """What is not here is not polled, so nothing would end its error."""
+        check = self._shelf.resolver.checks.get(name)
+        is_past = use == "absent" and check and check.at < time.time() - _PROBLEM_SECONDS
+        return not is_past and bool(self._reports.error(name))
 
     def _use_of(self, snapshot: Snapshot) -> Use:
         holder = next(self._shelf.inventory.holders(snapshot), None)

@@ -29,6 +29,7 @@ class Checks:
         self.behind: set[str] = set()  # The source has something else, which cannot be served.
         self.without_room: set[str] = set()
         self._is_served = is_served
+        self._slips: Recent[tuple[str, str], None] = Recent(10_000)
         self._checks: LRUCache[str, Check] = LRUCache(REMEMBERED_NAMES)
 
     def get(self, name: str) -> Check | None:
@@ -45,7 +46,13 @@ class Checks:
         if not isinstance(error, UpstreamError):  # An outage says nothing of what is there.
             self._set_behind(name, True)
 
-    def log_failure(self, name: str, error: ModelShelfError, verb: str = "serve") -> None:
+    def note_slip(self, name: str, error: ModelShelfError) -> None:
+        """A name or a version that the source lacks is no flaw of any model's."""
+        if (slip := (name, str(error))) not in self._slips:
+            self._slips[slip] = None
+            self._log(name, error)
+
+    def _log(self, name: str, error: ModelShelfError, verb: str = "serve") -> None:
         logs.note("failure", name, f"cannot {verb} {name!r}: {error}", code=error.code)
 
     def _set_behind(self, name: str, is_behind: bool) -> None:
@@ -54,7 +61,7 @@ class Checks:
     def _note(self, name: str, check: Check, error: ModelShelfError | None) -> None:
         earlier, check = self.get(name), replace(check, error=problem(error) if error else None)
         if error and check.error != (earlier and earlier.error):  # Once, and not at every poll.
-            self.log_failure(name, error, "update" if self._is_served(name) else "serve")
+            self._log(name, error, "update" if self._is_served(name) else "serve")
         self._checks[name] = check
         if error:
             self.failed[name] = None

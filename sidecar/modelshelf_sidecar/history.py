@@ -28,7 +28,8 @@ class Span(Struct):
     misses: int
     miss_seconds: float
     refetches: int
-    refused: int  # for want of room
+    failed: int
+    refused: int  # those of them that lacked room
 
 
 _Sample = tuple[float, tuple[Any, ...]]  # a time, and the totals then in the order of Span
@@ -61,6 +62,7 @@ class History:
     def _now(self) -> _Sample:
         shelf = self._shelf
         hits = shelf.hits + shelf.predictors.hits
-        refused = shelf.failures[CacheFull.code] + shelf.failures[ModelTooLarge.code]
-        totals = hits, shelf.misses, shelf.miss_time.total, shelf.fetcher.refetches, refused
-        return self._clock(), totals
+        failures = shelf.failures + shelf.predictors.failures
+        totals = hits, shelf.misses, shelf.miss_time.total, shelf.fetcher.refetches
+        refused = failures[CacheFull.code] + failures[ModelTooLarge.code]
+        return self._clock(), (*totals, failures.total(), refused)

@@ -20,6 +20,7 @@ T = TypeVar("T")
 _CODES = (
     *("bad_request", "not_found", "invalid_model", "checksum_mismatch", "upstream_denied"),
     *("upstream_unavailable", "cache_full", "not_ready", "too_large", "internal"),
+    "server_unavailable",
 )
 _BUCKETS = [*(str(float(bound)) for bound in BOUNDS), "+Inf"]
 
@@ -62,10 +63,12 @@ class Metrics(Collector):
         )
         yield _counter(
             "failures",
-            "Loads that the sidecar answered with an error.",
-            By("code", {code: shelf.failures[code] for code in _CODES}),
+            "Misses that ended in an error, in either tier.",
+            By("code", {code: shelf.failures[code] + memory.failures[code] for code in _CODES}),
         )
-        yield _counter("load_failures", "Revisions that a predictor failed on.", memory.failures)
+        yield _counter(
+            "load_failures", "Revisions that a predictor failed on.", memory.failed_revisions
+        )
         yield _gauge("budget_bytes", "For memory, of all predictors.", budget)
         yield _gauge("used_bytes", "For memory, by all predictors.", used)
         yield _gauge("reserved_bytes", "Disk that running fetches have taken.", disk["reserved"])

@@ -115,5 +115,5 @@ class Overview:
             "format": status["format"],
             "predictors": len({p["id"] for p in status["predictors"] if p["revision"]}),
             "checked": status["last_checked"],
-            "error": status["last_error"],
+            "error": status["last_error"] if entry.has_problem else None,
         }

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from functools import partial
@@ -26,7 +27,8 @@ class Predictors:
     def __init__(
         self, inventory: Inventory, resolver: Resolver, usage: Usage, events: Events
     ) -> None:
-        self.hits = self.misses = self.evictions = self.failures = 0
+        self.hits = self.misses = self.evictions = self.failed_revisions = 0
+        self.failures: Counter[str] = Counter()  # of calls, by code
         self.load_time, self.wait_time = Timing(), Timing()
         self._inventory, self._resolver = inventory, resolver
         self._usage, self._events = usage, events
@@ -134,6 +136,8 @@ class Predictors:
     def _count(self, news: News) -> None:
         self.misses += news["misses"]
         self.evictions += news["evictions"]
+        for code, count in news["failures"].items():
+            self.failures[error_for(code, "").code] += count  # so that the codes stay few
         for seconds in news["load_seconds"]:
             self.load_time.note(seconds)
         for seconds in news["wait_seconds"]:
@@ -143,7 +147,7 @@ class Predictors:
         setback = entry.get("setback")
         # Without a revision it is our own refusal, which is in the log already.
         if setback and setback["revision"] and all(e.get("setback") != setback for e in earlier):
-            self.failures += 1
+            self.failed_revisions += 1
             told = f"in the predictor {self._label(predictor)}: {entry['error']}"
             logs.note("failure", entry["name"], told, code=setback["code"])
 
@@ -219,6 +223,7 @@ def _numbers(report: Report) -> Iterator[float]:
     yield from (report["predictor"]["memory"]["budget"], report["predictor"]["memory"]["used"])
     if news := report.get("news"):
         yield from (news["misses"], news["evictions"], *news["load_seconds"], *news["wait_seconds"])
+        yield from news["failures"].values()
 
 
 def _is_count(number: float) -> bool:

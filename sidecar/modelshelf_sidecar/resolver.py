@@ -169,7 +169,7 @@ class Resolver:
         if not is_slip or (version is None and self.model(name)):
             self.checks.note_failure(name, error)
         else:
-            self.checks.log_failure(name, error)
+            self.checks.note_slip(name, error)
 
     async def stop(self) -> None:
         self._stopping = True

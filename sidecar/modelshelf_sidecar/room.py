@@ -147,7 +147,8 @@ class Room:
             if victims := cache.victims(short, self._inventory.is_idle):
                 if (pause := _time_to_lock(newcomer, victims)) > 0:
                     return pause
-                if not (gone := await cache.remove(victims, f"to make room for {newcomer.what}")):
+                why = f"to make room for {newcomer.what.removesuffix(',')}"
+                if not (gone := await cache.remove(victims, why)):
                     return 0
                 self.pushed_out.update((snapshot.id, True) for snapshot in gone)
             elif cache.unfinished:

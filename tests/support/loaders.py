@@ -1,6 +1,7 @@
 """For --loader: what a model does is the word or the number in its file."""
 
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -12,7 +13,13 @@ def load(path):
     if word.isdecimal():
         return lambda numbers: numpy.asarray(numbers) + int(word)
     models = {"echo": lambda input: input, "pid": lambda _: os.getpid(), "fail": lambda _: 1 / 0}
-    return (models | {"wait": _wait})[word]
+    return (models | {"wait": _wait, "exit": sys.exit, "slip": lambda _: [][1], "shout": _shout})[
+        word
+    ]
+
+
+def _shout(words):
+    return numpy.array([word.upper().encode() for word in words])
 
 
 def _wait(folder):

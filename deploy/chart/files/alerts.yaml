@@ -3,7 +3,10 @@ groups:
   - name: modelshelf
     rules:
       - alert: ModelshelfDown
-        expr: up == 0 and on (job, instance) last_over_time(modelshelf_build_info[1h])
+        # Without the label `container`, which the operator sets, it must have answered that day.
+        expr: >-
+          up{container="modelshelf"} == 0
+          or up == 0 and on (job, instance) last_over_time(modelshelf_build_info[1d])
         for: 2m
         labels: {severity: critical}
         annotations:

@@ -27,7 +27,7 @@ seccompProfile: {type: RuntimeDefault}
 
 {{/* A number in a values file is a float, which would print as 2e+10. */}}
 {{- define "modelshelf.text" -}}
-{{ if kindIs "string" . }}{{ . }}{{ else }}{{ toJson . }}{{ end }}
+{{ if kindIs "string" . }}{{ . }}{{ else if not (kindIs "invalid" .) }}{{ toJson . }}{{ end }}
 {{- end }}
 
 {{- define "modelshelf.env" -}}
@@ -35,6 +35,19 @@ seccompProfile: {type: RuntimeDefault}
 - name: {{ $name | quote }}
   value: {{ include "modelshelf.text" $value | quote }}
 {{- end }}
+{{- end }}
+
+{{/* Labels and annotations must be texts, and --set makes `true` and `42` something else. */}}
+{{- define "modelshelf.texts" -}}
+{{- $texts := dict }}
+{{- range $name, $value := . }}{{ $_ := set $texts $name (include "modelshelf.text" $value) }}{{ end }}
+{{- toYaml $texts }}
+{{- end }}
+
+{{- define "modelshelf.preload" -}}
+{{- $names := list }}
+{{- range ternary (list .) . (kindIs "string" .) }}{{ $names = append $names (include "modelshelf.text" .) }}{{ end }}
+{{- join "," $names }}
 {{- end }}
 
 {{- define "modelshelf.bytes" -}}
@@ -56,8 +69,8 @@ seccompProfile: {type: RuntimeDefault}
 {{- else }}
 {{- $budget = include "modelshelf.bytes" $given | int64 }}
 {{- end }}
-{{- if or (ge $budget $size) (le $budget 0) }}
-{{- fail "cache.budget must be above 0 and below cache.size, or Kubernetes may evict the pod" }}
+{{- if or (ge $budget $size) (lt $budget 65536) }}
+{{- fail "cache.budget must be a size or a share, such as 18Gi or 90%, and below cache.size, or Kubernetes may evict the pod" }}
 {{- end }}
 {{- $budget }}
 {{- end }}
@@ -72,7 +85,12 @@ seccompProfile: {type: RuntimeDefault}
 {{- fail (printf "the chart sets settings.%s itself: leave it out, and size the cache under `cache`" $key) }}
 {{- end }}
 {{- end }}
+{{- range $key := list "name_depth" "ready_file" | concat (keys $own) }}
+{{- if hasKey $.Values.sidecar.env (printf "MODELSHELF_%s" (upper $key)) }}
+{{- fail (printf "the chart has to know %s: take it out of sidecar.env, and use `cache` or `settings`" $key) }}
+{{- end }}
+{{- end }}
 {{- with .Values.models }}{{ $_ := set $own "models" . }}{{ end }}
-{{- with .Values.preload }}{{ $_ := set $own "preload" . }}{{ end }}
+{{- with .Values.preload }}{{ $_ := set $own "preload" (include "modelshelf.preload" . | splitList ",") }}{{ end }}
 {{- merge $own .Values.settings | toYaml }}
 {{- end }}

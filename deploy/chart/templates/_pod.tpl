@@ -53,7 +53,7 @@ containers:
     image: {{ .image | quote }}
     command: {{ toJson .command }}
     args: {{ toJson .args }}
-    {{- $preload := ternary (toString $.Values.preload) (join "," $.Values.preload) (kindIs "string" $.Values.preload) }}
+    {{- $preload := include "modelshelf.preload" ($.Values.preload | default list) }}
     {{- $env := dict "MODELSHELF_SIDECAR" "127.0.0.1:8077" "MODELSHELF_LISTEN" (printf "0.0.0.0:%v" .port) "MODELSHELF_TOKEN_FILE" "/etc/modelshelf/token" "MODELSHELF_PRELOAD" $preload "MODELSHELF_LOG_FORMAT" ($.Values.settings.log_format | default "plain") }}
     env: {{- include "modelshelf.env" (mergeOverwrite $env .env) | trim | nindent 6 }}
     ports:
@@ -84,7 +84,4 @@ volumes:
   - {name: served, emptyDir: {}}
   - {name: shm, emptyDir: {medium: Memory}}
   {{- end }}
-{{- with .Values.pod }}
-{{ toYaml . }}
-{{- end }}
 {{- end }}

@@ -5,7 +5,7 @@ kind: ServiceAccount
 metadata:
   name: {{ include "modelshelf.name" . | quote }}
   labels: {{- $labels | nindent 4 }}
-  annotations: {{- toYaml .Values.serviceAccount.annotations | nindent 4 }}
+  annotations: {{- include "modelshelf.texts" .Values.serviceAccount.annotations | nindent 4 }}
 {{- end }}
 {{- if not .Values.predictor.tokenSecret }}
 {{- $secret := include "modelshelf.tokenSecret" . }}

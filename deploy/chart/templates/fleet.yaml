@@ -1,4 +1,7 @@
 {{- if .Values.fleet.enabled }}
+{{- if and (kindIs "invalid" .Values.replicas) (not .Values.fleet.maxReplicas) }}
+{{- fail "the proxy has to know how many replicas there can be: set fleet.maxReplicas" }}
+{{- end }}
 {{- $name := include "modelshelf.name" . }}
 {{- $labels := include "modelshelf.labels" (list . "proxy") }}
 {{- $config := tpl (.Files.Get "files/nginx.conf") . }}

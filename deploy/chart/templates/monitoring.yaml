@@ -1,7 +1,7 @@
 {{- $name := include "modelshelf.name" . }}
 {{- $own := include "modelshelf.labels" (list . "replica") }}
-{{- $labels := merge (fromYaml $own) .Values.monitoring.labels | toYaml }}
-{{- if .Values.monitoring.operator }}
+{{- $labels := include "modelshelf.texts" (merge (fromYaml $own) .Values.monitoring.labels) }}
+{{- if .Values.monitoring.podMonitor }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
@@ -12,6 +12,8 @@ spec:
     matchLabels: {{- $own | nindent 6 }}
   podMetricsEndpoints:
     - port: ops
+{{- end }}
+{{- if .Values.monitoring.rules }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule

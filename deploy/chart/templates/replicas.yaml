@@ -21,14 +21,14 @@ spec:
   template:
     metadata:
       labels:
-        {{- $labels | nindent 8 }}
-        {{- with .Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
+        {{- include "modelshelf.texts" (merge (fromYaml $labels) .Values.podLabels) | nindent 8 }}
+      {{- $annotations := dict "checksum/config" (sha256sum $config) "prometheus.io/scrape" "true" "prometheus.io/port" "9077" }}
       annotations:
-        checksum/config: {{ sha256sum $config }}
-        prometheus.io/scrape: "true"
-        prometheus.io/port: "9077"
-        {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
-    spec: {{- include "modelshelf.pod" . | nindent 6 }}
+        {{- include "modelshelf.texts" (mergeOverwrite $annotations .Values.podAnnotations) | nindent 8 }}
+    {{- range $list := list "containers" "initContainers" "volumes" }}
+    {{- if hasKey $.Values.pod $list }}{{ fail (printf "the chart makes pod.%s itself: for a pod of your own, use deploy/kustomize" $list) }}{{ end }}
+    {{- end }}
+    spec: {{- mergeOverwrite (include "modelshelf.pod" . | fromYaml) .Values.pod | toYaml | nindent 6 }}
 ---
 apiVersion: v1
 kind: ConfigMap

@@ -49,8 +49,18 @@ def runtime_from(text: str) -> Runtime:
             "triton=localhost:8000,folder=served; or MODULE:NAME"
         )
     found = imported(first, "--runtime")
+    if callable(found) and _needs_arguments(found):
+        raise BadRequest(f"--runtime: {first} takes arguments; a function of a path is a --loader")
     made: Runtime = found() if callable(found) else found
     return made
+
+
+def _needs_arguments(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return True
+    return False
 
 
 def _server(kind: str, pairs: list[str]) -> Runtime:

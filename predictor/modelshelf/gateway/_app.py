@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from urllib.parse import unquote
 
 from aiohttp import web
@@ -20,6 +21,7 @@ log = logging.getLogger("modelshelf")
 BODY_SECONDS = 120
 
 _ROUTES = [*_open_inference.ROUTES, *_predict_api.ROUTES, *_torchserve_api.ROUTES]
+_NOT_SERVED = re.compile("/v[12]/models/.+(/config|/stats|/metadata|:explain)")
 _NO_ROUTE = (
     "there is no such route: POST to /v2/models/NAME/infer, /v1/models/NAME:predict "
     "or /predictions/NAME"
@@ -43,7 +45,7 @@ def make_server(gateway: Gateway, guard: Guard, traffic: Traffic) -> web.Server:
     async def serve(request: web.BaseRequest) -> web.Response:
         try:
             response = await answer(request)
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # One model's sys.exit must not end the rest.
             response = _failure(request, error)
         if traffic.is_draining:
             response.force_close()
@@ -55,6 +57,10 @@ def make_server(gateway: Gateway, guard: Guard, traffic: Traffic) -> web.Server:
 
 def _find(request: web.BaseRequest) -> tuple[Route, dict[str, str]]:
     path = request.rel_url.raw_path
+    if missing := _NOT_SERVED.fullmatch(path):
+        raise web.HTTPNotFound(
+            text=f"{missing[1]} is not served: GET /v2/models/NAME gives a model's tensors"
+        )
     for route in _ROUTES:
         if found := route.path.fullmatch(path):
             if request.method not in route.methods:
@@ -77,7 +83,7 @@ async def _body(request: web.BaseRequest) -> bytes:
         ) from None
 
 
-def _failure(request: web.BaseRequest, error: Exception) -> web.Response:
+def _failure(request: web.BaseRequest, error: BaseException) -> web.Response:
     kind, status, message = type(error).__name__, 500, str(error)[:2000]
     if isinstance(error, ModelShelfError):
         status = status_of(error)

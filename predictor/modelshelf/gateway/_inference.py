@@ -1,5 +1,6 @@
 """One call on one model, whichever protocol asked for it."""
 
+import asyncio
 import sys
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -17,6 +18,7 @@ from ..runtimes._tables import TableModel
 from ..runtimes._tensors import Rows, TensorModel
 from ._routes import Call
 
+MAX_INSTANCES = 1024
 WAIT_SECONDS = 60  # for the model and for a turn on it; the load goes on after that
 
 
@@ -52,6 +54,25 @@ class Held:
             if mistake := self._mistake(error):
                 raise mistake from None
             raise
+
+    async def run_on_each(self, instances: Any) -> Any:
+        """With batching, a loader's function takes a list of items, and each instance is one."""
+        if not self._resident.batching or self.takes_tensors or _is_pipeline(self.model):
+            return await self.run(instances)
+        if len(instances) > MAX_INSTANCES:
+            raise BadRequest(f"with batching, send at most {MAX_INSTANCES:,} instances at once")
+        # All are waited for, since the model is held only until this returns.
+        outputs = await asyncio.gather(*map(self._outcome, instances))
+        for _, error in outputs:
+            if error:
+                raise error
+        return [output for output, _ in outputs]
+
+    async def _outcome(self, instance: Any) -> tuple[Any, BaseException | None]:
+        try:
+            return await self.run(instance), None
+        except (Exception, SystemExit) as error:
+            return None, error
 
     def _mistake(self, error: Exception) -> BadRequest | None:
         is_of_types = isinstance(error, TypeError) and (

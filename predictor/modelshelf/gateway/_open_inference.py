@@ -48,11 +48,13 @@ class _Load(msgspec.Struct):
 async def infer(call: Call) -> web.Response:
     head, binary = protocol.split(call.body, call.headers)
     request = _parsed(head, _Request)
+    asked = {output.name: output.parameters or {} for output in request.outputs or ()}
+    if any(parameters.get("classification") for parameters in asked.values()):
+        raise BadRequest("the parameter classification is not served: ask for the scores")
     _check_sizes(request.inputs)
     arrays = protocol.decode(request.inputs, binary)
     async with holding(call) as held:
         output = await held.run(_input(arrays, held.inputs))
-    asked = {output.name: output.parameters or {} for output in request.outputs or ()}
     names = list(held.outputs or asked)
     arrays = _chosen(named_arrays(output, names[0] if len(names) == 1 else None), asked)
     usual = (request.parameters or {}).get("binary_data_output")

@@ -21,10 +21,13 @@ async def predict(call: Call) -> web.Response:
     if body.get("signature_name") not in (None, "", "serving_default"):
         raise BadRequest("a model is served with one signature: leave signature_name out")
     input = body[key := keys.pop()]
+    if key == "instances" and not isinstance(input, list):
+        raise BadRequest('"instances" must be a list, with an entry for each example')
     async with holding(call) as held:
         by_rows = key == "instances" and held.takes_tensors
         takes_columns = by_rows and not held.takes_a_table and are_rows(input)
-        output = await held.run(columns(input) if takes_columns else input)
+        run = held.run_on_each if key == "instances" else held.run
+        output = await run(columns(input) if takes_columns else input)
     if isinstance(output := plain(output), dict) and by_rows and _are_columns(output, input):
         output = as_rows(output)
     return json_response({_ANSWERS[key]: output})
@@ -62,7 +65,5 @@ def _bytes_from_base64(entry: dict[str, Any]) -> Any:
     return entry
 
 
-def _are_columns(output: dict[str, Any], rows: Any) -> bool:
-    return isinstance(rows, list) and all(
-        isinstance(column, list) and len(column) == len(rows) for column in output.values()
-    )
+def _are_columns(output: dict[str, Any], rows: list[Any]) -> bool:
+    return all(isinstance(column, list) and len(column) == len(rows) for column in output.values())

@@ -5,12 +5,13 @@ import logging
 import signal
 from collections.abc import Iterable
 from contextlib import AsyncExitStack
+from functools import partial
 
 import uvloop
 
 from modelshelf_sidecar.contract.addresses import Address, TcpAddress
 from modelshelf_sidecar.contract.descriptors import allow_more_descriptors
-from modelshelf_sidecar.contract.errors import ModelShelfError
+from modelshelf_sidecar.contract.errors import ModelShelfError, SidecarUnavailable
 from modelshelf_sidecar.contract.guard import Guard
 from modelshelf_sidecar.contract.listening import listen
 
@@ -20,6 +21,8 @@ from ._routes import Gateway
 from ._traffic import Traffic
 
 log = logging.getLogger("modelshelf")
+
+_RETRY_SECONDS = 0.5
 
 
 def serve(
@@ -31,30 +34,32 @@ def serve(
 
 
 async def _serve(gateway: Gateway, guard: Guard, address: Address, preload: Iterable[str]) -> None:
-    stopping, traffic = asyncio.Event(), Traffic()
+    signalled, traffic = asyncio.Event(), Traffic()
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
 
-    async def drain() -> None:
-        if left := await traffic.drain():
-            log.warning("giving up on %d requests", left)
-
+    drain = partial(traffic.drain, hurry=signalled)
     async with AsyncExitStack() as stack:
         address = await listen(stack, make_server(gateway, guard, traffic), address, drain=drain)
         log.info("the gateway answers at %s", address)
         warming = asyncio.create_task(_warm_up(gateway, preload))
-        await stopping.wait()
+        await signalled.wait()
+        signalled.clear()
         warming.cancel()
         gateway.is_ready = False
 
 
 async def _warm_up(gateway: Gateway, names: Iterable[str]) -> None:
     async def load(name: str) -> None:
-        try:
-            async with gateway.predictor._holding(name):
-                pass
-        except ModelShelfError as error:
-            log.warning("going on without %r in memory: %s", name, error)
+        while True:
+            try:
+                async with gateway.predictor._holding(name):
+                    return
+            except SidecarUnavailable:  # It may start after us.
+                await asyncio.sleep(_RETRY_SECONDS)
+            except (ModelShelfError, SystemExit) as error:
+                log.warning("going on without %r in memory: %s", name, error)
+                return
 
     await asyncio.gather(*map(load, names))
     gateway.is_ready = True

@@ -1,6 +1,7 @@
 """Counts the requests under way, to refuse those past the limits and to wait for the rest."""
 
 import asyncio
+import logging
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -8,11 +9,13 @@ from contextlib import contextmanager
 
 from modelshelf_sidecar.contract.errors import ModelNotReady
 
+log = logging.getLogger("modelshelf")
+
 MAX_REQUESTS = 2048
 MAX_REQUESTS_A_MODEL = 512  # so that a slow model leaves room for the others
 MAX_BODY_BYTES = 64 << 20
 MAX_BODIES_BYTES = 512 << 20
-DRAIN_SECONDS = 25  # Kubernetes gives 30.
+DRAIN_SECONDS = 20  # Kubernetes gives 30 in all.
 
 _QUIET_SECONDS = 0.25  # for a request whose connection was accepted just before the end
 
@@ -49,13 +52,15 @@ class Traffic:
         finally:
             self._bytes -= size
 
-    async def drain(self) -> int:
-        """Returns how many requests did not end in time."""
+    async def drain(self, hurry: asyncio.Event) -> None:
         self.is_draining, deadline = True, time.monotonic() + DRAIN_SECONDS
         await asyncio.sleep(_QUIET_SECONDS)
-        while self._requests and time.monotonic() < deadline:
+        if self._requests:
+            log.info("waiting for %d requests; another signal ends that", self._requests)
+        while self._requests and time.monotonic() < deadline and not hurry.is_set():
             await asyncio.sleep(0.02)
-        return self._requests
+        if self._requests:
+            log.warning("giving up on %d requests", self._requests)
 
 
 def _overload(limit: str) -> ModelNotReady:

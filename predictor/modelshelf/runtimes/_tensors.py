@@ -137,6 +137,10 @@ def cast(name: str, value: Any, spec: Spec) -> Any:
         if wanted.kind == "O" and spec.as_bytes:  # As objects, since NumPy's texts lose a last NUL.
             return numpy.vectorize(_bytes, [object])(numpy.asarray(value, object))
         array = numpy.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+        if array.dtype.kind == "f" and wanted == "uint64" and isinstance(value, list):
+            # NumPy makes floats of whole numbers on both sides of 2**63.
+            exact = numpy.asarray(value, object)
+            array = exact.astype(wanted) if all(type(n) is int for n in exact.flat) else array
         if array.dtype.kind in "biuf" or wanted.kind == "O":
             cast = array.astype(wanted, copy=False)
             if cast is array or wanted.kind not in "biu" or numpy.array_equal(cast, array):

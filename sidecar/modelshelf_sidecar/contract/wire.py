@@ -213,6 +213,7 @@ class News(TypedDict):
     evictions: int
     load_seconds: list[float]
     wait_seconds: list[float]
+    failures: dict[str, int]  # misses whose files were there and did not load, by code
 
 
 class Report(TypedDict):

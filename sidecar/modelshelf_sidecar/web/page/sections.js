@@ -10,7 +10,7 @@ function verdict({ history, stats }) {
   const refetches = sum(history, "refetches");
   const share = refetches / (sum(history, "hits") + sum(history, "misses"));
   const refused = sum(history, "refused");
-  if (refused) return ["problem", `Too small: ${counted(refused, "request")} found no room`];
+  if (refused) return ["problem", `Too small: ${counted(refused, "request")} found no room, on disk or in memory`];
   if (stats.refresh_blocked) return ["problem", `Too small: ${counted(stats.refresh_blocked, "update")} found no room, on disk or in memory`];
   if (!refetches) return ["good", "Large enough: no evicted model had to be fetched again"];
   const fact = `${counted(refetches, "fetch", "fetches")} brought back an evicted model`;
@@ -44,6 +44,8 @@ function showTraffic({ history }) {
   const period = seconds > 3500 ? "last hour" : `last ${duration(Math.max(Math.round(seconds), 1))}`;
   for (const label of document.querySelectorAll(".period")) label.textContent = period;
   fill("hit-rate", hits + misses ? percent(hits / (hits + misses)) : "–", small(`of ${counted(hits + misses, "request")}`));
+  const failed = sum(history, "failed");
+  fill("failed", failed ? `${counted(failed, "request")} failed` : "");
   fill("miss-time", misses ? duration(sum(history, "miss_seconds") / misses) : "–", small(`mean of ${counted(misses, "miss", "misses")}`));
   hitChart(history);
   missChart(history);
