@@ -134,7 +134,7 @@ class TestALargeFetchResumes:
         interrupt(sidecar, sidecar.kill)
         relay.fault = lambda request: Answer(403)
         sidecar.start()
-        until(lambda: "cannot update 'l'" in sidecar.log)
+        until(lambda: "cannot serve 'l'" in sidecar.log)
         relay.fault = lambda request: None
 
         assert read(sidecar.path("l")) == self.LARGE
