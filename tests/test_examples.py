@@ -1,5 +1,4 @@
 import json
-import signal
 import subprocess
 import sys
 import urllib.error
@@ -29,7 +28,7 @@ def test_the_demo_shows_each_tier_and_ends_with_a_page_that_has_traffic():
                 break
         client, children = Client(lines[-1][-1]), psutil.Process(demo.pid).children()
         until(lambda: client.stats()["memory_hits"] > 20)
-        demo.send_signal(signal.SIGINT)
+        demo.terminate()
 
     assert [line[2] for line in lines[4:7]] == ["bucket", "bucket", "memory"]
     assert "disk" in [line[2] for line in lines[7:12]]

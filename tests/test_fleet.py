@@ -42,8 +42,10 @@ class Fleet:
         objects = render(models="s3://b", replicas=3, fleet=fleet, settings={"name_depth": 2})
         data = find(objects, "ConfigMap", "shelf-proxy")["data"]
         data["nginx.conf"] = data["nginx.conf"].replace(without, "")
+        self.dns.told.clear()
         shutil.rmtree(self._folder, ignore_errors=True)
         with Pod(find(objects, "Deployment"), objects, {"nginx": self._image}, self._folder):
+            until(lambda: self.dns.told >= self.dns.addresses.keys())
             until(lambda: ask(8000, "GET", "/v2").status == 200)
             yield
 

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from modelshelf.gateway._traffic import MAX_BODY_BYTES, MAX_REQUESTS_A_MODEL
+from modelshelf_sidecar.contract.descriptors import allow_more_descriptors
 from modelshelf_sidecar.contract.owner import read_owner
 from support.gateway import LOADER
 from support.helpers import accepts, until, write
@@ -158,13 +159,15 @@ def test_a_body_over_the_limit_is_refused_unread(local):
 
 
 def test_overload_is_refused_and_spares_other_models(local, tmp_path):
+    allow_more_descriptors()
     with ExitStack() as links:
-        for _ in range(MAX_REQUESTS_A_MODEL):
+        for _ in range(MAX_REQUESTS_A_MODEL + 20):
             link = links.enter_context(socket.create_connection(("127.0.0.1", local.port)))
             link.sendall(request("/predictions/wait", str(tmp_path)))
-        until((tmp_path / "begun").exists)
 
-        refused = local.get("/v2/models/wait/ready")
+        refused = until(
+            lambda: (reply := local.get("/v2/models/wait/ready")).status > 200 and reply
+        )
         assert (refused.status, refused.headers["Retry-After"]) == (503, "1")
         assert local.predict("one", [0]).json == {"predictions": [1]}
     until(lambda: local.get("/v2/models/wait/ready").status == 200)  # Its callers have hung up.

@@ -96,11 +96,8 @@ class Container:
         steps.append(["mount", "--rbind", "/dev", root / "dev"])
         for path, (source, is_read_only) in self._mounts.items():
             target = root / path.lstrip("/")
-            steps.append(
-                ["mkdir", "-p", target]
-                if source.is_dir()
-                else ["install", "-D", "/dev/null", target]
-            )
+            steps.append(["mkdir", "-p", target if source.is_dir() else target.parent])
+            steps.append(["touch", target])
             steps.append(["mount", "--bind", "-o", "ro" if is_read_only else "rw", source, target])
         (root / "root").chmod(0o755)  # A program of this machine's may lie there.
         steps.append(["mount", "-o", "remount,bind,ro", root])

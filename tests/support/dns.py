@@ -11,7 +11,7 @@ _HEAD, _A = 12, 1
 class Dns(UDPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 53), _Handler)
-        self.addresses = {}
+        self.addresses, self.told = {}, set()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def stop(self):
@@ -31,3 +31,4 @@ class _Handler(BaseRequestHandler):
             record = struct.pack(">HHHIH", 0xC000 + _HEAD, _A, 1, 1, 4) + socket.inet_aton(address)
         head = struct.pack(">5H", 0x8180 if address else 0x8183, 1, bool(record), 0, 0)
         link.sendto(query[:2] + head + query[_HEAD : at + 5] + record, self.client_address)
+        self.server.told.add(".".join(labels))
