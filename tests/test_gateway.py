@@ -141,6 +141,7 @@ def test_bad_settings_are_told_why(models, tmp_path, background):
         "--models models --runtime tritton": "takes one of triton",
         "--models models --runtime triton=localhost:1": "missing a required argument: 'folder'",
         "--models models --runtime triton,folder=f,max_models=many": "a whole number",
+        "--models models --runtime ,": "takes one of triton",
         "--models models --runtime json:loads": "is a --loader",
         "--models models --memory-budget lots": "--memory-budget: 'lots' is not a size",
         "--models models --max-batch-size 0": "--max-batch-size",

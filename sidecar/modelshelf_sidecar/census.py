@@ -4,21 +4,17 @@ A holder's flock shows only to a system call, so this is done in steps between h
 seldom the longer it takes.
 """
 
-import asyncio
 import heapq
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Literal, NamedTuple, TypedDict, TypeVar, get_args
+from typing import Literal, NamedTuple, TypedDict, get_args
 
 from .reports import Reports
 from .shelf import Shelf
 from .snapshot import Snapshot
-from .tasks import Flights
-
-T = TypeVar("T")
+from .tasks import Flights, in_steps
 
 Use = Literal["fetching", "in_use", "pinned", "idle", "absent"]
 USES: tuple[Use, ...] = get_args(Use)
@@ -69,7 +65,7 @@ class Census:
         segments, uses = await self._snapshots()
         groups: dict[str, list[Entry]] = {group: [] for group in ("problem", *USES)}
         totals = dict.fromkeys(groups, 0)
-        async for name in _in_steps(self._reports.names_with_failed()):
+        async for name in in_steps(self._reports.names_with_failed(), _BETWEEN_HITS):
             use = self._use_of_model(name, uses)
             has_problem = self._has_problem(name, use)
             entry = Entry(name, name.casefold(), use, has_problem)
@@ -86,7 +82,7 @@ class Census:
         uses: dict[str, Use] = {}
         largest: list[tuple[int, str, Use]] = []
         sizes, counts, seen = Counter[Use](), Counter[Use](), set[str]()
-        async for snapshot in _in_steps(inventory.snapshots.values()):
+        async for snapshot in in_steps(inventory.snapshots.values(), _BETWEEN_HITS):
             if not inventory.has(snapshot):
                 continue
             use = uses[snapshot.id] = self._use_of(snapshot)
@@ -125,10 +121,3 @@ class Census:
         if "in_use" in found or shelf.inventory.is_in_memory(name):  # A local one has no lock.
             return "in_use"
         return "idle" if found else "absent"
-
-
-async def _in_steps(items: Iterable[T]) -> AsyncIterator[T]:
-    for number, item in enumerate(list(items), 1):
-        yield item
-        if not number % _BETWEEN_HITS:
-            await asyncio.sleep(0)

@@ -14,7 +14,7 @@ from .contract.errors import BadRequest, ChecksumMismatch, ModelNotFound, ModelS
 from .contract.wire import ModelPage, ModelStatus, Problem, State, Stats, problem
 from .inventory import Model
 from .shelf import Shelf
-from .tasks import for_each
+from .tasks import for_each, in_steps
 
 _PAGING_SECONDS = 300
 _BETWEEN_HITS = 16  # models that a listing describes at a time
@@ -82,10 +82,9 @@ class Reports:
 
         if ask_each:
             await for_each(wanted, describe, at_once=16)
-        for number, name in enumerate(() if ask_each else wanted):
-            statuses[name] = self.status(name)
-            if not number % _BETWEEN_HITS:
-                await asyncio.sleep(0)
+        else:
+            async for name in in_steps(wanted, _BETWEEN_HITS):
+                statuses[name] = self.status(name)
         return {
             "models": [statuses[name] for name in wanted if name in statuses],
             "next": wanted[-1] if start + limit < len(names) else None,
@@ -143,12 +142,13 @@ class Reports:
         check = shelf.resolver.checks.get(name)
         running = shelf.fetcher.running.get(name, [])
         shown = model.latest or (model.current[max(model.current)] if model.current else None)
+        error = self._own_error(name)
         state: State = "absent"
         if shown:
             state = "cached" if shown.folder else "local"
         elif running:
             state = "fetching"
-        elif self._own_error(name):
+        elif error:
             state = "failed"
         return {
             "name": name,
@@ -175,7 +175,7 @@ class Reports:
                 for p in running
             ],
             "predictors": shelf.predictors.serving(name),
-            "last_error": self.error(name),
+            "last_error": error or shelf.predictors.failure(name),
             "last_checked": check.at if check else None,
         }
 

@@ -1,7 +1,7 @@
 """The few shapes of concurrency that the sidecar needs."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
 from typing import Any, Generic, TypeVar
@@ -87,6 +87,14 @@ async def together(jobs: Iterable[Coroutine[Any, Any, None]]) -> None:
     except BaseException:
         await cancel(tasks)
         raise
+
+
+async def in_steps(items: Iterable[T], step: int) -> AsyncIterator[T]:
+    """The items as they are now, with a turn for other tasks after each step."""
+    for number, item in enumerate(list(items), 1):
+        yield item
+        if not number % step:
+            await asyncio.sleep(0)
 
 
 async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], at_once: int) -> None:

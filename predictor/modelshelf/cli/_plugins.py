@@ -39,7 +39,7 @@ def imported(name: str, flag: str) -> Any:
 
 def runtime_from(text: str) -> Runtime:
     """`triton=localhost:8000,folder=served`, or MODULE:NAME of a runtime or a function for one."""
-    first, *rest = (part.strip() for part in text.split(",") if part.strip() or "," not in text)
+    first, *rest = [part.strip() for part in text.split(",") if part.strip()] or [""]
     kind, _, address = first.partition("=")
     if (kind := kind.strip().lower().replace("_", "-")) in _SERVERS:
         return _server(kind, [f"address={address}"] * bool(address) + rest)
