@@ -17,12 +17,6 @@ from support.servers import TensorFlowServing, TorchServe, Triton
 from support.sidecar import OFTEN, Program, Sidecar
 from support.site import Hub, Site
 
-# Those where a store's own ways matter: signatures, listings, conditions, checksums and errors.
-AGAIN_ON_MINIO = {
-    f"test_{name}"
-    for name in "audit buckets chaos check export faults s3_access sources".split()  # noqa: SIM905
-}
-
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -55,7 +49,7 @@ def pytest_collection_modifyitems(config, items):
             on_s3 = "s3" in item.fixturenames or item.get_closest_marker("on_s3")
             return (
                 on_s3
-                and item.path.stem in AGAIN_ON_MINIO
+                and item.get_closest_marker("also_on_minio")
                 and not item.get_closest_marker("moto_only")
             )
         return True

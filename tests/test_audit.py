@@ -15,6 +15,8 @@ from support.helpers import MiB, allocated, content, overwrite, read, until
 from support.relay import FLIP, Answer, Edit
 from support.sidecar import run
 
+pytestmark = pytest.mark.also_on_minio
+
 DATA = content("w", 6 * MiB)
 PARTS = [DATA[: 5 * MiB], DATA[5 * MiB :]]
 

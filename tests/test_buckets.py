@@ -10,6 +10,8 @@ from support.helpers import MiB, content, read, safetensors
 from support.relay import Answer
 from support.sidecar import run
 
+pytestmark = pytest.mark.also_on_minio
+
 
 def test_a_sibling_whose_name_starts_the_same(sidecar, bucket):
     bucket.put({"m/w": "small", "m-large/w": "large", "m.v2/w": "other", "mm.onnx": "file"})

@@ -17,6 +17,8 @@ from support.helpers import MiB, allocated, until
 from support.relay import CUT, FLIP, STALL, Answer
 from support.sidecar import OFTEN, environment
 
+pytestmark = pytest.mark.also_on_minio
+
 BUDGET = 48 * MiB
 CALLERS = 3
 

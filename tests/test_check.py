@@ -11,6 +11,8 @@ from support.helpers import MiB, safetensors, write
 from support.relay import Answer
 from support.sidecar import run
 
+pytestmark = pytest.mark.also_on_minio
+
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
 INDEX = json.dumps({"weight_map": {"a": "a.safetensors", "b": "b.safetensors"}})
 

@@ -4,6 +4,7 @@ import json
 import subprocess
 from pathlib import Path
 
+import pytest
 import yaml
 
 from support.archives import Program, tar
@@ -11,6 +12,8 @@ from support.helpers import MiB, content, read, write
 from support.kubernetes import DEPLOY
 from support.relay import FLIP
 from support.sidecar import COMMAND, environment, run
+
+pytestmark = pytest.mark.also_on_minio
 
 FILES = {
     "config.pbtxt": b"c",

@@ -16,6 +16,8 @@ from support.helpers import MiB, allocated, content, read, reader, until, write
 from support.relay import CUT, STALL, Answer
 from support.sidecar import OFTEN, run
 
+pytestmark = pytest.mark.also_on_minio
+
 FILES = {"big": content("big", 5 * MiB), "small": b"small"}
 
 

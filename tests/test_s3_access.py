@@ -13,6 +13,8 @@ from support.relay import Answer
 from support.s3 import KEY, SECRET, S3Server
 from support.sidecar import run
 
+pytestmark = pytest.mark.also_on_minio
+
 NO_CREDENTIALS = {"AWS_ACCESS_KEY_ID": None, "AWS_SECRET_ACCESS_KEY": None}
 
 

@@ -16,6 +16,8 @@ from support.helpers import Folder, MiB, content, read, until
 from support.relay import CUT, FLIP, Answer, Relay
 from support.sidecar import run
 
+pytestmark = pytest.mark.also_on_minio
+
 WEIGHTS = content("weights", 5 * MiB)
 ON_S3, OUTSIDE = pytest.mark.on_s3, pytest.mark.outside
 BUCKETS = [pytest.param("s3", marks=ON_S3), "gcs", pytest.param("azure", marks=OUTSIDE)]
