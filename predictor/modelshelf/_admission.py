@@ -16,8 +16,8 @@ from modelshelf_sidecar.contract.errors import (
     ModelTooLarge,
     ServerUnavailable,
 )
-from modelshelf_sidecar.contract.recent import Recent
 from modelshelf_sidecar.contract.sizes import format_size
+from modelshelf_sidecar.shared.bounded import BoundedDict
 
 from ._gauge import Gauge, Growth
 from ._lease import Key, Lease
@@ -41,8 +41,8 @@ class Admission:
     def __init__(self, memory: Memory, gauge: Gauge, recipe: Recipe) -> None:
         self._memory, self._gauge, self._recipe = memory, gauge, recipe
         self._size_of = recipe.size_of
-        self._sizes: Recent[tuple[str, str], int] = Recent(10_000)  # by name and revision
-        self._refused: Recent[tuple[str, str], int] = Recent(10_000)
+        self._sizes: BoundedDict[tuple[str, str], int] = BoundedDict(10_000)  # by name and revision
+        self._refused: BoundedDict[tuple[str, str], int] = BoundedDict(10_000)
         self._last = (1, 1)  # the files' bytes and the size of the last model that was measured
         self.after_fork()
 

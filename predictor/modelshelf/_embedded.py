@@ -25,10 +25,7 @@ from modelshelf_sidecar.contract.errors import (
     SidecarUnavailable,
     error_for,
 )
-from modelshelf_sidecar.contract.locations import (
-    check_apart,
-    parse_path,
-)
+from modelshelf_sidecar.contract.locations import check_apart, parse_path
 from modelshelf_sidecar.contract.owner import (
     SOCKET_FILE,
     STARTED,

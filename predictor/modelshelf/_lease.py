@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
-from modelshelf_sidecar.contract.descriptors import allow_more_descriptors
 from modelshelf_sidecar.contract.wire import Loaded
+from modelshelf_sidecar.shared.descriptors import allow_more_descriptors
 
 Copy = tuple[object, ...]
 Key = tuple[str, int | None]  # a name, and a version or None for the latest

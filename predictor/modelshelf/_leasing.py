@@ -9,7 +9,7 @@ from modelshelf_sidecar.contract.errors import (
     ModelNotFound,
     ModelShelfError,
 )
-from modelshelf_sidecar.contract.recent import Recent
+from modelshelf_sidecar.shared.bounded import BoundedDict
 
 from . import _calls
 from ._lease import Key, Lease
@@ -22,7 +22,7 @@ MAX_NESTING = 8
 class Leasing:
     def __init__(self, transport: Transport, parts_of: Callable[[Lease], list[Key]]) -> None:
         self._transport, self._parts_of = transport, parts_of
-        self.failed_parts: Recent[tuple[str, str], None] = Recent(1000)
+        self.failed_parts: BoundedDict[tuple[str, str], None] = BoundedDict(1000)
 
     def lease(self, key: Key, falls_back: bool = False, within: tuple[str, ...] = ()) -> Lease:
         """With `falls_back`, a lower version stands in for a part that has failed to load."""

@@ -12,9 +12,9 @@ import threading
 import time
 from contextlib import suppress
 
-from modelshelf_sidecar.contract.backoff import Failure
 from modelshelf_sidecar.contract.errors import ModelShelfError
 from modelshelf_sidecar.contract.wire import News, PredictorStats, Report, Served
+from modelshelf_sidecar.shared.backoff import Failure
 
 from . import _calls
 from ._lease import Key, Lease

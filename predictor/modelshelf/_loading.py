@@ -11,7 +11,6 @@ from functools import partial
 from typing import NamedTuple
 
 from modelshelf_sidecar.contract import wire
-from modelshelf_sidecar.contract.backoff import Failure
 from modelshelf_sidecar.contract.errors import (
     InvalidModel,
     ModelInUse,
@@ -19,7 +18,8 @@ from modelshelf_sidecar.contract.errors import (
     ModelShelfError,
     ModelTooLarge,
 )
-from modelshelf_sidecar.contract.recent import Recent
+from modelshelf_sidecar.shared.backoff import Failure
+from modelshelf_sidecar.shared.bounded import BoundedDict
 
 from ._admission import Admission
 from ._lease import Key, Lease
@@ -48,8 +48,8 @@ class Setback(NamedTuple):
 class Loading:
     def __init__(self, leasing: Leasing, memory: Memory, admission: Admission) -> None:
         self._leasing, self._memory, self._admission = leasing, memory, admission
-        self.behind: Recent[Key, Setback] = Recent(1000)
-        self._failures: Recent[tuple[str, str], Failure] = Recent(10_000)  # by name and revision
+        self.behind: BoundedDict[Key, Setback] = BoundedDict(1000)
+        self._failures: BoundedDict[tuple[str, str], Failure] = BoundedDict(10_000)
         self.after_fork()
 
     def after_fork(self) -> None:

@@ -12,12 +12,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TextIO
 
-from .config import load_settings
+from .app import serve
+from .base.logs import write_to_stderr
+from .config.settings import load_settings
 from .contract.errors import ModelShelfError
 from .contract.owner import STARTED
 from .contract.wire import problem
-from .logs import write_to_stderr
-from .server import serve
 
 # The other variables are meant for `modelshelf serve`, which may run beside this one.
 _VARIABLES = [

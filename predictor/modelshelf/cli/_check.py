@@ -4,13 +4,13 @@ import os
 import sys
 from argparse import Namespace
 
-from modelshelf_sidecar.config import one_setting
+from modelshelf_sidecar.catalog.selection import parse_selection
+from modelshelf_sidecar.config.settings import one_setting
 from modelshelf_sidecar.contract.errors import error_for
 from modelshelf_sidecar.contract.locations import parse_location
 from modelshelf_sidecar.contract.sizes import format_size
-from modelshelf_sidecar.contract.text import one_line
-from modelshelf_sidecar.diagnosis.report import Finding, ModelFound, Report
-from modelshelf_sidecar.selection import parse_selection
+from modelshelf_sidecar.shared.text import one_line
+from modelshelf_sidecar.tools.check.report import Finding, ModelFound, Report
 
 from . import _show
 
@@ -18,7 +18,7 @@ from . import _show
 def check(arguments: Namespace) -> None:
     """say what is at a source and what is wrong with it, with no sidecar and no download"""
     # Imported late, for the other commands.
-    from modelshelf_sidecar.diagnosis.place import diagnose
+    from modelshelf_sidecar.tools.check.place import diagnose
 
     report = diagnose(
         parse_location(arguments.source),

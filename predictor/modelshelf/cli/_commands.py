@@ -5,12 +5,12 @@ import warnings
 from argparse import Namespace
 from contextlib import suppress
 
-from modelshelf_sidecar.config import Settings, checked, read_and_start_log
+from modelshelf_sidecar.config.options import OPTIONS
+from modelshelf_sidecar.config.settings import Settings, checked, read_and_start_log
 from modelshelf_sidecar.contract.addresses import read_token
 from modelshelf_sidecar.contract.errors import BadRequest, ChecksumMismatch
 from modelshelf_sidecar.contract.locations import parse_path
 from modelshelf_sidecar.contract.names import parse_name, parse_version
-from modelshelf_sidecar.options import OPTIONS
 
 from .. import _calls
 from .._transport import Transport
@@ -22,9 +22,9 @@ from ._progress import progress_bar
 def serve(arguments: Namespace) -> None:
     """run the sidecar"""
     settings = checked(Settings(**read_and_start_log(vars(arguments), OPTIONS)))
-    from modelshelf_sidecar import server  # Imported late: no other command needs aiohttp.
+    from modelshelf_sidecar import app  # Imported late: no other command needs aiohttp.
 
-    server.serve(settings)
+    app.serve(settings)
 
 
 def pull(arguments: Namespace) -> None:

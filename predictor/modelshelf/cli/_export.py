@@ -3,11 +3,11 @@
 import os
 from argparse import Namespace
 
-from modelshelf_sidecar.config import one_setting
-from modelshelf_sidecar.contract.descriptors import allow_more_descriptors
+from modelshelf_sidecar.catalog.selection import parse_selection
+from modelshelf_sidecar.config.settings import one_setting
 from modelshelf_sidecar.contract.errors import BadRequest
 from modelshelf_sidecar.contract.locations import parse_location, parse_path
-from modelshelf_sidecar.selection import parse_selection
+from modelshelf_sidecar.shared.descriptors import allow_more_descriptors
 
 from . import _show
 from ._progress import bar_for
@@ -18,7 +18,7 @@ def export(arguments: Namespace) -> None:
         raise BadRequest("--to reads the source itself: leave --sidecar and --token-file out")
     import asyncio  # Both are imported late, for the other commands.
 
-    from modelshelf_sidecar.export import export
+    from modelshelf_sidecar.tools.export import export
 
     allow_more_descriptors()
     location, destination = parse_location(arguments.model), parse_path(arguments.to)

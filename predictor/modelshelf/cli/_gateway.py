@@ -7,15 +7,10 @@ from contextlib import closing
 from importlib.util import find_spec
 from typing import Any, cast
 
-from modelshelf_sidecar.config import (
-    Settings,
-    check_listen,
-    checked,
-    read_and_start_log,
-)
+from modelshelf_sidecar.config.options import GATEWAY_OPTIONS, OPTIONS
+from modelshelf_sidecar.config.settings import Settings, check_listen, checked, read_and_start_log
 from modelshelf_sidecar.contract.addresses import parse_address
 from modelshelf_sidecar.contract.errors import BadRequest
-from modelshelf_sidecar.options import GATEWAY_OPTIONS, OPTIONS
 
 from .. import runtimes
 from .._embedded import EmbeddedTransport

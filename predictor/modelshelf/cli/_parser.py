@@ -6,8 +6,8 @@ from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
+from modelshelf_sidecar.config.options import GATEWAY_OPTIONS, OPTIONS, Option
 from modelshelf_sidecar.contract.addresses import DEFAULT_ADDRESS
-from modelshelf_sidecar.options import GATEWAY_OPTIONS, OPTIONS, Option
 
 from . import _commands
 from ._check import check

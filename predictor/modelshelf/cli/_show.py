@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from modelshelf_sidecar.contract.errors import ModelShelfError
 from modelshelf_sidecar.contract.sizes import format_size
-from modelshelf_sidecar.contract.text import one_line
 from modelshelf_sidecar.contract.wire import (
     ModelStatus,
     PredictorStats,
@@ -18,6 +17,7 @@ from modelshelf_sidecar.contract.wire import (
     Verified,
     problem,
 )
+from modelshelf_sidecar.shared.text import one_line
 
 
 def answer(arguments: Namespace, data: object, text: str) -> None:

@@ -6,8 +6,8 @@ from argparse import Namespace
 from modelshelf_sidecar.contract.errors import BadRequest
 from modelshelf_sidecar.contract.locations import parse_path
 from modelshelf_sidecar.contract.sizes import parse_size
-from modelshelf_sidecar.sizing.replay import Replayed, budgets_for_curve, replay
-from modelshelf_sidecar.sizing.trace import read_trace
+from modelshelf_sidecar.tools.simulate.replay import Replayed, budgets_for_curve, replay
+from modelshelf_sidecar.tools.simulate.trace import read_trace
 
 from . import _show
 

@@ -8,9 +8,9 @@ from urllib.parse import unquote
 from aiohttp import web
 
 from modelshelf_sidecar.contract.errors import BadRequest, ModelShelfError, status_of
-from modelshelf_sidecar.contract.guard import Guard
-from modelshelf_sidecar.contract.listening import EXTRA_HEADERS, read_body
 from modelshelf_sidecar.contract.names import parse_name, parse_version
+from modelshelf_sidecar.shared.http_server.guard import Guard
+from modelshelf_sidecar.shared.http_server.listening import EXTRA_HEADERS, read_body
 
 from . import _open_inference, _predict_api, _torchserve_api
 from ._routes import Call, Gateway, Route, json_response

@@ -10,10 +10,10 @@ from functools import partial
 import uvloop
 
 from modelshelf_sidecar.contract.addresses import Address, TcpAddress
-from modelshelf_sidecar.contract.descriptors import allow_more_descriptors
 from modelshelf_sidecar.contract.errors import ModelShelfError, SidecarUnavailable
-from modelshelf_sidecar.contract.guard import Guard
-from modelshelf_sidecar.contract.listening import listen
+from modelshelf_sidecar.shared.descriptors import allow_more_descriptors
+from modelshelf_sidecar.shared.http_server.guard import Guard
+from modelshelf_sidecar.shared.http_server.listening import listen
 
 from ..predictor import Predictor
 from ._app import make_server

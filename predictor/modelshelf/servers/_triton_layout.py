@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from modelshelf_sidecar import formats
-from modelshelf_sidecar.contract import textproto
 from modelshelf_sidecar.contract.errors import InvalidModel
 from modelshelf_sidecar.contract.names import version_number
+from modelshelf_sidecar.shared import textproto
 
 from .._lease import Lease
 from .._mirror import Mirror

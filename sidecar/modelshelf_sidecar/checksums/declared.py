@@ -10,8 +10,8 @@ from unicodedata import normalize
 
 from ..contract.errors import ChecksumMismatch, InvalidModel
 from ..contract.names import version_number
-from ..hashing import MD5, SHA256, Method, digests, pieces_of
 from . import pbtxt, sha256sums
+from .hashing import MD5, SHA256, Method, digests, pieces_of
 
 MAX_BYTES = 32 << 20
 

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from ..contract import textproto
 from ..contract.errors import InvalidModel
+from ..shared import textproto
 
 _KEY = re.compile(r"\s*md5\s*:(.*)", re.IGNORECASE | re.DOTALL)
 _MD5 = re.compile(r"[0-9a-f]{32}")

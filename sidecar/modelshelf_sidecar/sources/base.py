@@ -5,8 +5,8 @@ from collections.abc import Generator, Iterator
 from enum import Enum, auto
 from typing import NamedTuple, Self
 
+from ..checksums.hashing import Method
 from ..contract.errors import ModelNotFound, UpstreamError
-from ..hashing import Method
 
 MAX_FILES = 100_000  # in one model
 

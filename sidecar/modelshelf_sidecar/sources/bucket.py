@@ -11,7 +11,7 @@ from ..contract.digest import digest
 from ..contract.errors import UpstreamDenied
 from ..contract.locations import BucketLocation
 from .base import Checksum, Facts, File, Folder, RootMissing
-from .faults import Gone
+from .http.faults import Gone
 from .retry import retrying
 from .tally import count_listing
 

@@ -16,14 +16,14 @@ from google.auth.exceptions import DefaultCredentialsError, GoogleAuthError, Tra
 from google.auth.transport.requests import Request
 from google.cloud import storage
 
+from ..checksums.hashing import Method
 from ..contract.errors import UpstreamDenied, UpstreamError
 from ..contract.locations import BucketLocation
-from ..hashing import Method
-from . import web
 from .base import Access, Checksum, Facts, File, Folder, Interrupted
 from .bucket import Page, SignedIn
-from .connections import CONNECT_SECONDS, STALL_SECONDS
-from .faults import changed, check_span, refusal, silence
+from .http import client
+from .http.connections import CONNECT_SECONDS, STALL_SECONDS
+from .http.faults import changed, check_span, refusal, silence
 
 _SCOPES = ["https://www.googleapis.com/auth/devstorage.read_only"]
 _FIELDS = "items(name,size,generation,crc32c,md5Hash,contentEncoding),prefixes,nextPageToken"
@@ -63,23 +63,25 @@ class GcsBucket(SignedIn[_Session]):
     def get(self, file: File, start: int, end: int) -> Generator[memoryview, None, None]:
         address, generation = self.address(file.path), file.tag.partition(" ")[0]
         # Else GCS inflates what was stored as gzip, and leaves no way to tell if it is whole.
-        headers = {"Accept-Encoding": "gzip"} if not file.is_sized else web.range_header(start, end)
+        headers = (
+            {"Accept-Encoding": "gzip"} if not file.is_sized else client.range_header(start, end)
+        )
 
-        def request(session: _Session) -> web.Request:
+        def request(session: _Session) -> client.Request:
             place = f"b/{self._name}/o/{quote(file.path, safe='')}"
             query = f"alt=media&ifGenerationMatch={generation}"
             url = f"{session.client.api_endpoint}/download/storage/v1/{place}?{query}"
-            return web.Request(url, address, session.authorization(url))
+            return client.Request(url, address, session.authorization(url))
 
-        with web.get(self._request("read", file.path, request), headers) as (answer, _):
+        with client.get(self._request("read", file.path, request), headers) as (answer, _):
             if answer.status not in (200, 206):
                 raise self._refusal("read", file.path, answer.status)
             if answer.headers.get("x-goog-generation", generation) != generation:
                 raise changed(address)
             if file.is_sized:
                 check_span(answer, file, start, end, address)
-            pieces = answer.body(web.piece_size(file.size))
-            yield from pieces if file.is_sized else web.inflated(pieces, address)
+            pieces = answer.body(client.piece_size(file.size))
+            yield from pieces if file.is_sized else client.inflated(pieces, address)
 
     def listed_checksum(self, file: File) -> Checksum | None:
         crc = file.tag.split(" ")[1]
@@ -96,7 +98,7 @@ class GcsBucket(SignedIn[_Session]):
             f"the bucket {self._name} on Google Cloud Storage",
             endpoint,
             "none: no credentials were found" if session.is_anonymous else identity,
-            web.proxy_for(endpoint),
+            client.proxy_for(endpoint),
         )
 
     def _content_hash(self, file: File) -> str | None:

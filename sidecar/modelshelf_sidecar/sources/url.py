@@ -13,10 +13,10 @@ from .. import formats
 from ..contract.digest import digest
 from ..contract.errors import InvalidModel, UpstreamError
 from ..contract.locations import WebLocation
-from . import web
 from .base import Access, Facts, File, Folder, RemoteSource
-from .connections import Answer
-from .faults import Gone, changed, check_span, refusal
+from .http import client
+from .http.connections import Answer
+from .http.faults import Gone, changed, check_span, refusal
 from .retry import retrying
 from .tally import count_listing
 
@@ -76,8 +76,8 @@ class UrlSource(RemoteSource):
 
     def read(self, file: File, start: int, end: int) -> Generator[memoryview, None, None]:
         ranged = file.access is Access.RANGES
-        headers = web.range_header(start, end) if ranged else {}
-        with web.get(self._request, headers, shortcut=ranged) as (answer, _):
+        headers = client.range_header(start, end) if ranged else {}
+        with client.get(self._request, headers, shortcut=ranged) as (answer, _):
             self._check_status(answer)
             size, encoded = _size(answer), self._is_encoded(answer)
             resized = file.is_sized and (encoded or size not in (None, file.size))
@@ -85,8 +85,8 @@ class UrlSource(RemoteSource):
                 raise changed(self)
             if ranged:
                 check_span(answer, file, start, end, self)
-            pieces = answer.body(web.piece_size(file.size))
-            yield from web.inflated(pieces, str(self)) if encoded else pieces
+            pieces = answer.body(client.piece_size(file.size))
+            yield from client.inflated(pieces, str(self)) if encoded else pieces
 
     def content_key(self, file: File) -> str:
         return digest(self.key, file.size, file.tag)
@@ -97,18 +97,18 @@ class UrlSource(RemoteSource):
     def facts(self) -> Facts:
         identity = "none but what the address's query holds" if self.location.query else "none"
         identity = "the login in the address" if self.location.login else identity
-        return Facts("one file on a web server", self.host, identity, web.proxy_for(self.host))
+        return Facts("one file on a web server", self.host, identity, client.proxy_for(self.host))
 
     @property
-    def _request(self) -> web.Request:
+    def _request(self) -> client.Request:
         login = unquote(self.location.login).encode().decode("latin-1")
         basic = make_headers(basic_auth=login if ":" in login else login and f"{login}:")
-        return web.Request(self.location.url, str(self), basic)
+        return client.Request(self.location.url, str(self), basic)
 
     def _probe(self) -> File:
         """A GET, since a signed address allows no other method, and not every server has HEAD."""
         count_listing()
-        with web.get(self._request, web.range_header(0, 64)) as (answer, url):
+        with client.get(self._request, client.range_header(0, 64)) as (answer, url):
             if answer.status == 416:  # It has no first byte.
                 return File(self._name(answer, url), 0, "")
             self._check_status(answer)

@@ -7,9 +7,9 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from ..snapshot import Snapshot
-from .blocks import ENTRY, Blocks
 from .digests import BYTES_A_FILE
+from .disk_cost import ENTRY, Blocks
+from .snapshot import Snapshot
 
 RECORD = "record.json"
 FETCHING = "fetching.json"  # the record of a large fetch, while that runs

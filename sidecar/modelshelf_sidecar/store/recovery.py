@@ -1,19 +1,17 @@
 """Reads the cache folder at start, and clears away what a crash left."""
 
-import logging
 import os
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
+from ..base.logs import log
 from .digests import DIGESTS
 from .folder import CacheFolder, is_id
 from .record import FILES, RECORD, Record, decode_record, this_boot
 from .snapshots import LOCK, Mark, delete, is_locked
 from .unfinished import Unfinished, clear_staging, find_blobs
-
-log = logging.getLogger(__name__)
 
 _MARKS = frozenset(Mark)
 

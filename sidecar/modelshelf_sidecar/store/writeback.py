@@ -1,15 +1,13 @@
 """Writes that no caller should wait for: flushing a new snapshot, and noting its last use."""
 
 import asyncio
-import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ..tasks import Flights
+from ..base.logs import log
+from ..base.tasks import Flights
 from . import snapshots
-
-log = logging.getLogger(__name__)
 
 _STAMP_PAUSE_SECONDS = 0.1
 

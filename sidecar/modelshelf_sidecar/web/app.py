@@ -1,7 +1,6 @@
 """Joins the routes to aiohttp: parses what comes in, and words every answer and error as JSON."""
 
 import asyncio
-import logging
 import re
 from codecs import BOM_UTF8
 from collections import defaultdict
@@ -14,16 +13,15 @@ from urllib.parse import unquote
 import msgspec
 from aiohttp import web
 
+from ..base.logs import log
 from ..contract.errors import BadRequest, ModelShelfError, status_of
-from ..contract.guard import Guard
-from ..contract.listening import EXTRA_HEADERS, read_body
 from ..contract.names import parse_name
 from ..contract.wire import Problem, problem
+from ..shared.http_server.guard import Guard
+from ..shared.http_server.listening import EXTRA_HEADERS, read_body
 from ..store.volume import explained
 from . import openapi, page
 from .routes import MEDIA_TYPES, ROUTES, Access, EventStream, Html, Route, Service
-
-log = logging.getLogger(__name__)
 
 Handler = Callable[[web.BaseRequest, dict[str, Any]], Awaitable[web.StreamResponse]]
 

@@ -7,14 +7,14 @@ from typing import Annotated, Any, NewType, TypeVar
 
 from msgspec import Meta, Struct
 
+from ..base.events import Event
 from ..contract import wire
 from ..contract.errors import ModelNotReady
 from ..contract.names import parse_name, parse_version
-from ..events import Event
-from ..metrics import Metrics
-from ..overview import Group, Overview, Sight
-from ..reports import Reports
-from ..shelf import Shelf
+from ..service.shelf import Shelf
+from ..status.metrics import Metrics
+from ..status.models import Reports
+from ..status.page_data import Group, Overview, Sight
 from . import page
 
 MAX_SECONDS = 366 * 24 * 3600

@@ -14,8 +14,8 @@ from azure.identity import DefaultAzureCredential
 from azure.storage.blob import ContainerClient, generate_container_sas
 
 from ...contract.errors import BadRequest
-from .. import web
-from ..connections import CONNECT_SECONDS, STALL_SECONDS
+from ..http import client
+from ..http.connections import CONNECT_SECONDS, STALL_SECONDS
 
 _SCOPE = "https://storage.azure.com/.default"
 _RENEWAL_SECONDS = 300
@@ -54,7 +54,7 @@ class Session:
                 self.client, self._tokens = _client(container, tokens), tokens
                 self.identity = "an Entra ID token, from DefaultAzureCredential"
 
-    def request(self, key: str, address: str) -> web.Request:
+    def request(self, key: str, address: str) -> client.Request:
         sas, headers = self._sas, {"x-ms-version": self.client.api_version}
         if self._key:
             sas = generate_container_sas(
@@ -67,7 +67,7 @@ class Session:
             )
         elif self._tokens:
             headers["Authorization"] = f"Bearer {self._tokens.get_token().token}"
-        return web.Request(f"{self._url}/{quote(key)}?{sas}".removesuffix("?"), address, headers)
+        return client.Request(f"{self._url}/{quote(key)}?{sas}".removesuffix("?"), address, headers)
 
 
 def endpoint(container: str) -> str:

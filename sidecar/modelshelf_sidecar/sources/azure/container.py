@@ -14,13 +14,13 @@ from azure.core.exceptions import (
 )
 from azure.storage.blob import BlobPrefix, BlobProperties
 
+from ...checksums.hashing import MD5
 from ...contract.errors import UpstreamDenied, UpstreamError
 from ...contract.locations import BucketLocation
-from ...hashing import MD5
-from .. import web
 from ..base import Checksum, Facts, File, Folder
 from ..bucket import Page, SignedIn
-from ..faults import changed, check_span, refusal, silence
+from ..http import client
+from ..http.faults import changed, check_span, refusal, silence
 from .access import Session, endpoint
 
 _PAGE_SIZE = 1000
@@ -36,16 +36,16 @@ class AzureContainer(SignedIn[Session]):
 
     def get(self, file: File, start: int, end: int) -> Generator[memoryview, None, None]:
         address, etag = self.address(file.path), file.tag.partition(" ")[0]
-        headers = web.range_header(start, end) | {"If-Match": f'"{etag}"'}
+        headers = client.range_header(start, end) | {"If-Match": f'"{etag}"'}
         request = self._request("read", file.path, lambda s: s.request(file.path, address))
-        with web.get(request, headers) as (answer, _):
+        with client.get(request, headers) as (answer, _):
             if answer.status not in (200, 206):
                 code = answer.headers.get("x-ms-error-code", "")
                 raise self._refusal("read", file.path, answer.status, code)
             if answer.headers.get("etag", etag).strip('"') != etag:
                 raise changed(address)
             check_span(answer, file, start, end, address)
-            yield from answer.body(web.piece_size(file.size))
+            yield from answer.body(client.piece_size(file.size))
 
     def listed_checksum(self, file: File) -> Checksum | None:
         md5 = file.tag.partition(" ")[2]  # Azure keeps it unchecked for a blob made of blocks.
@@ -56,7 +56,7 @@ class AzureContainer(SignedIn[Session]):
             f"the container {self._name} on Azure Blob Storage",
             self._endpoint,
             self._request("sign in to", "", lambda session: session.identity),
-            web.proxy_for(self._endpoint),
+            client.proxy_for(self._endpoint),
         )
 
     def _page(self, prefix: str, delimiter: str, token: str | None) -> Page:

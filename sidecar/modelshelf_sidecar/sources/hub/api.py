@@ -13,10 +13,10 @@ import msgspec
 
 from ...contract.errors import BadRequest, InvalidModel, UpstreamDenied, UpstreamError
 from ...contract.locations import HubLocation, WebLocation, origin_of, parse_location
-from .. import web
 from ..base import MAX_FILES, File
-from ..connections import STALL_SECONDS, Answer
-from ..faults import check_span, refusal
+from ..http import client
+from ..http.connections import STALL_SECONDS, Answer
+from ..http.faults import check_span, refusal
 from ..retry import retrying
 from ..tally import count_listing
 
@@ -77,20 +77,20 @@ class Repo:
     def get(self, file: File, start: int, end: int) -> Generator[memoryview, None, None]:
         repo, address = self._location.repo, f"{file.path!r} of {self._location}"
         url = f"{self.endpoint}/{repo}/resolve/{quote(file.commit)}/{quote(file.path)}"
-        request, headers = self._request(url, address), web.range_header(start, end)
-        with web.get(request, headers, shortcut=True) as (answer, _):
+        request, headers = self._request(url, address), client.range_header(start, end)
+        with client.get(request, headers, shortcut=True) as (answer, _):
             self._check_status(answer, address)
             check_span(answer, file, start, end, address)
-            yield from answer.body(web.piece_size(file.size))
+            yield from answer.body(client.piece_size(file.size))
 
     def _api(self, rest: str) -> str:
         return f"{self.endpoint}/api/models/{self._location.repo}/{rest}"
 
-    def _request(self, url: str, address: str) -> web.Request:
+    def _request(self, url: str, address: str) -> client.Request:
         secret, _ = token()
         ours = secret and origin_of(url) == origin_of(self.endpoint)  # A next page may be anywhere.
         stall = os.environ.get("HF_HUB_DOWNLOAD_TIMEOUT", "").strip()
-        return web.Request(
+        return client.Request(
             url,
             address,
             {"Authorization": f"Bearer {secret}"} if ours else {},
@@ -100,10 +100,10 @@ class Repo:
     def _json(self, url: str, shape: type[T]) -> tuple[T, str | None]:
         """Also gives the next page's address."""
         count_listing()
-        with web.get(self._request(url, str(self._location)), {}) as (answer, reached):
+        with client.get(self._request(url, str(self._location)), {}) as (answer, reached):
             self._check_status(answer, str(self._location))
             body = bytearray()
-            for piece in answer.body(web.PIECE_BYTES):
+            for piece in answer.body(client.PIECE_BYTES):
                 body += piece
                 if len(body) > _MAX_ANSWER_BYTES:
                     break

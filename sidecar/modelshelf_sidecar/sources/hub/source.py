@@ -3,12 +3,12 @@
 from collections.abc import Generator, Iterator
 from copy import copy
 
+from ...checksums.hashing import SHA256, Method
 from ...contract.digest import digest
 from ...contract.locations import HubLocation
-from ...hashing import SHA256, Method
-from .. import web
 from ..base import Checksum, Facts, File, Folder, RemoteSource
-from ..faults import Gone
+from ..http import client
+from ..http.faults import Gone
 from .api import Repo, token
 from .weights import one_set
 
@@ -82,5 +82,5 @@ class HubSource(RemoteSource):
             f"the Hub's repo {self._location.repo} at {self._location.revision}{commit}",
             self.host,
             f"the token in {origin}" if secret else "none: there is no HF_TOKEN",
-            web.proxy_for(self.host),
+            client.proxy_for(self.host),
         )

@@ -21,7 +21,7 @@ from botocore.parsers import ResponseParserFactory
 from botocore.utils import get_environ_proxies
 
 from ...contract.errors import BadRequest
-from ..connections import CONNECT_SECONDS, STALL_SECONDS, Answer, Connections
+from ..http.connections import CONNECT_SECONDS, STALL_SECONDS, Answer, Connections
 from .signing import Pattern
 
 if TYPE_CHECKING:

@@ -15,10 +15,10 @@ from ...contract.errors import UpstreamDenied, UpstreamError
 from ...contract.locations import BucketLocation, origin_of
 from ..base import Checksum, Facts, File, Folder, Interrupted
 from ..bucket import Page, SignedIn
-from ..connections import Answer, NoAnswer
-from ..faults import Silence, changed, check_span, refusal, silence
+from ..http.client import PIECE_BYTES, piece_size, range_header
+from ..http.connections import Answer, NoAnswer
+from ..http.faults import Silence, changed, check_span, refusal, silence
 from ..retry import retrying
-from ..web import PIECE_BYTES, piece_size, range_header
 from . import checksums
 from .access import Access, configured_region, connect, custom_endpoint
 

@@ -1,0 +1,1 @@
+"""The sidecar's own plumbing: tasks, threads, the log, events and counters."""

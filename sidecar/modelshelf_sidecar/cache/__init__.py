@@ -1,0 +1,1 @@
+"""The snapshots on this machine, who holds them, and the disk budget."""

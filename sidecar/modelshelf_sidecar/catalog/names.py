@@ -1,0 +1,122 @@
+"""Finds the models at a source, and says why when there are none."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+
+from .. import formats
+from ..contract.errors import InvalidModel, ModelNotFound, UpstreamDenied
+from ..contract.locations import how_to_name
+from ..contract.names import is_name, version_number
+from ..sources.base import File, Folder, RootMissing, Source
+from .versions import Layout
+
+_NOT_MODELS = {"lost+found", "__pycache__", "__MACOSX"}
+_FOLDER_FORMATS = {"transformers", "savedmodel"}
+_SAMPLE = 1000
+
+
+def find_at(source: Source) -> Layout:
+    if layout := _folder_or_file(source):
+        return layout
+    raise RootMissing(f"there is no model at {source}: {source.if_missing}")
+
+
+def find_in_repository(repository: Source, name: str) -> Layout:
+    if _NOT_MODELS.isdisjoint(name.split("/")):
+        source, last = repository.child(name), name.rpartition("/")[2]
+        look = _folder_or_file if formats.model_stem(last) else Layout.of_folder
+        if layout := look(source) or _file_by_stem(source.parent(), last):
+            return layout
+    advice = _notice(repository, _sample(repository)) or "`modelshelf ls --all` lists them"
+    raise ModelNotFound(f"{name!r} is not among the models in {repository}: {advice}")
+
+
+def list_names(repository: Source, depth: int) -> tuple[list[str], str | None]:
+    """What may be models, empty folders among them, and a notice if it looks like one model."""
+    sample = _sample(repository)
+    names = [] if is_a_model(sample) else list(_names(repository, depth))
+    return names, _notice(repository, sample)
+
+
+def _folder_or_file(source: Source) -> Layout | None:
+    try:
+        return Layout.of_folder(source) or _file(source)
+    except UpstreamDenied:
+        # The right to read one file often comes without the right to list.
+        if layout := _file(source):
+            return layout
+        raise
+
+
+def _file(source: Source) -> Layout | None:
+    try:
+        file = source.as_file()
+    except UpstreamDenied:
+        if not source.has_versions:
+            raise
+        return None  # Rights on the prefix `m/` need not cover the key `m`.
+    return Layout.of_file(source.parent(), file) if file else None
+
+
+def _file_by_stem(folder: Source, stem: str) -> Layout | None:
+    files = [
+        entry
+        for entry in folder.entries(f"{stem}.")
+        if isinstance(entry, File) and formats.model_stem(entry.path) == stem
+    ]
+    if len(files) > 1:
+        raise InvalidModel(
+            f"{stem!r} could be {' or '.join(repr(file.path) for file in files)} in {folder}: "
+            "give the name with its suffix"
+        )
+    return Layout.of_file(folder, files[0]) if files else None
+
+
+def _names(folder: Source, depth: int) -> Iterator[str]:
+    files, folders = split(list(folder.entries()))
+    if depth > 1:
+        for name in folders:
+            yield from (f"{name}/{rest}" for rest in _names(folder.child(name), depth - 1))
+        return
+    stems = {file: stem for file in files if (stem := formats.model_stem(file))}
+    claims = Counter([*folders, *stems.values()])
+    yield from folders
+    yield from (stem if claims[stem] == 1 else file for file, stem in stems.items())
+
+
+def split(entries: list[File | Folder]) -> tuple[list[str], list[str]]:
+    """The names of the files and of the folders, without the hidden ones."""
+    shown = [entry for entry in entries if is_name(entry.path) and entry.path not in _NOT_MODELS]
+    return (
+        [entry.path for entry in shown if isinstance(entry, File)],
+        [entry.path for entry in shown if isinstance(entry, Folder)],
+    )
+
+
+def _sample(repository: Source) -> list[File | Folder]:
+    if sample := list(islice(repository.entries(), _SAMPLE)):
+        return sample
+    advice = _how_to_name(repository) if _file(repository) else repository.if_missing
+    raise RootMissing(f"{repository} is no folder, or an empty one, so it has no models: {advice}")
+
+
+def is_a_model(sample: list[File | Folder]) -> bool:
+    files, _ = split(sample)
+    return "config.pbtxt" in files or formats.detect(files) in _FOLDER_FORMATS
+
+
+def _notice(repository: Source, sample: list[File | Folder]) -> str | None:
+    files, folders = split(sample)
+    # No more than hints: a team may well name its models by number.
+    if folders:
+        suspect = all(version_number(folder) is not None for folder in folders)
+    else:
+        suspect = bool(files) and set(map(formats.model_stem, files)) <= {None, "model"}
+    return _how_to_name(repository) if suspect or is_a_model(sample) else None
+
+
+def _how_to_name(source: Source) -> str:
+    return (
+        f"{source} looks like one model, not a repository of models. If so, {how_to_name(source)}"
+    )

@@ -1,0 +1,1 @@
+"""Follows the sources, so that new revisions take over."""

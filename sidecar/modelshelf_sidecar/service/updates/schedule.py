@@ -1,0 +1,65 @@
+"""Whose turn it is to be polled. It does no I/O, and is told the time."""
+
+import random
+from collections import OrderedDict
+from math import inf
+from typing import NamedTuple
+
+from ...shared.bounded import BoundedDict
+
+_RECENTLY_USED = 1000
+_USE_SECONDS = 0.1
+
+
+class _Wait(NamedTuple):
+    since: float
+    until: float
+
+
+class Rota:
+    def __init__(self, interval: float) -> None:
+        self._interval = interval
+        self._waits: OrderedDict[str, _Wait] = OrderedDict()  # the longest first
+        self._used: BoundedDict[str, float] = BoundedDict(_RECENTLY_USED)
+        self._favour_used = False
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._waits
+
+    @property
+    def oldest_check(self) -> float | None:
+        return next((wait.since for wait in self._waits.values()), None)
+
+    def last_check(self, name: str) -> float:
+        return self._waits[name].since
+
+    def note_check(self, name: str, now: float) -> None:
+        # Jitter keeps machines that started together from asking together.
+        self._waits[name] = _Wait(now, now + self._interval * random.uniform(0.8, 1))
+        self._waits.move_to_end(name)
+
+    def note_use(self, name: str, now: float) -> None:
+        if now - self._used.get(name, -inf) > _USE_SECONDS:  # Every hit comes by here.
+            self._used[name] = now
+            self._used.move_to_end(name)
+
+    def drop(self, name: str) -> None:
+        self._waits.pop(name, None)
+
+    def seconds_to_next(self, now: float) -> float:
+        return next((wait.until - now for wait in self._waits.values()), self._interval)
+
+    def next(self, now: float) -> str | None:
+        """When many are due, those in use get every other turn, and the rest go in order."""
+        if self.seconds_to_next(now) > 0:
+            return None
+        longest = next(iter(self._waits))
+        self._favour_used = not self._favour_used
+        if not self._favour_used:
+            return longest
+
+        def urgency(name: str) -> float:
+            return (now - self._waits[name].since) / (now - self._used[name] + self._interval)
+
+        due = (name for name in self._used if name in self and self._waits[name].until <= now)
+        return max(due, key=urgency, default=longest)

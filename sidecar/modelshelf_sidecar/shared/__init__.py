@@ -1,0 +1,1 @@
+"""Small mechanisms that the sidecar and the SDK both use."""

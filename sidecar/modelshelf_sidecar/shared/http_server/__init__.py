@@ -1,0 +1,1 @@
+"""What the sidecar and the gateway do alike as HTTP servers. It imports aiohttp."""

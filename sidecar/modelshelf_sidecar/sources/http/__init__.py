@@ -1,0 +1,1 @@
+"""The HTTP client that all remote sources read through."""

@@ -1,0 +1,1 @@
+"""What the sidecar says about itself. Nothing here changes any state."""

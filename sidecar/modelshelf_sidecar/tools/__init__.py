@@ -1,0 +1,1 @@
+"""Commands that need no running sidecar: `check`, `simulate` and `pull --to`."""
