@@ -20,7 +20,7 @@ from modelshelf_sidecar.contract.errors import (
 )
 
 from . import runtimes
-from ._lease import Lease
+from ._sidecar.lease import Lease
 from .client import AsyncClient, Client
 from .predictor import Prediction, Predictor
 

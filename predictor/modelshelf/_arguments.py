@@ -1,17 +1,16 @@
 """Checks a Predictor's arguments, and makes the parts that depend on which were given."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from modelshelf_sidecar.contract.errors import BadRequest
 from modelshelf_sidecar.contract.sizes import parse_size
 
-from ._runtime import InProcess, Runtime
-from ._transport import Transport
-
-Models = str | os.PathLike[str] | Mapping[str, str | os.PathLike[str] | Mapping[str, object]]
+from ._sidecar.sources import Models, source_flags
+from ._sidecar.transport import Transport
+from .runtimes._interface import InProcess, Runtime
 
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_BATCH_DELAY = 0.005
@@ -35,8 +34,7 @@ def transport(
         return Transport(sidecar, token)
     if (sidecar, token) != (None, None):
         raise BadRequest("give models= to start a sidecar, or sidecar= and token= to use one")
-    from ._embedded import EmbeddedTransport  # Imported late, as only this use needs it.
-    from ._sources import source_flags
+    from ._sidecar.embedded import EmbeddedTransport  # Imported late, as only this use needs it.
 
     budget = None if disk_budget is None else parse_size(disk_budget)
     return EmbeddedTransport(source_flags(models), cache_dir, budget)

@@ -5,10 +5,10 @@ from typing import Any, Self
 
 from modelshelf_sidecar.contract.wire import ModelStatus, Refreshed, Stats
 
-from . import _calls
-from ._calls import Version
-from ._lease import Lease
-from ._transport import AsyncTransport, Transport
+from ._sidecar import calls
+from ._sidecar.calls import Version
+from ._sidecar.lease import Lease
+from ._sidecar.transport import AsyncTransport, Transport
 
 __all__ = ["AsyncClient", "Client"]
 
@@ -23,29 +23,29 @@ class Client:
         self, name: str, version: Version = "latest", *, timeout: float | None = None
     ) -> Lease:
         """Fetches the model if need be, and holds its files until the lease is closed."""
-        return self._transport.run(_calls.load(name, version, timeout))
+        return self._transport.run(calls.load(name, version, timeout))
 
     def evict(self, name: str, version: Version = None) -> list[int]:
         """Removes one version from the cache, or all. Returns those that went."""
-        return self._transport.run(_calls.evict(name, version))
+        return self._transport.run(calls.evict(name, version))
 
     def refresh(self, name: str) -> Refreshed:
         """Asks the source now, and returns when any change is on disk."""
-        return self._transport.run(_calls.refresh(name))
+        return self._transport.run(calls.refresh(name))
 
     def pin(self, name: str) -> None:
         """Keeps the model's latest on disk, whichever version that is, until `unpin`."""
-        self._transport.run(_calls.pin(name))
+        self._transport.run(calls.pin(name))
 
     def unpin(self, name: str) -> None:
-        self._transport.run(_calls.unpin(name))
+        self._transport.run(calls.unpin(name))
 
     def models(self, *, all: bool = False) -> list[ModelStatus]:
         """The models named or loaded so far or, with `all`, all that the source has."""
-        return self._transport.run(_calls.models(all))
+        return self._transport.run(calls.models(all))
 
     def stats(self) -> Stats:
-        return self._transport.run(_calls.stats())
+        return self._transport.run(calls.stats())
 
     def close(self) -> None:
         """No connection outlasts a call, so there is none to end. Leases stay open."""
@@ -67,25 +67,25 @@ class AsyncClient:
         self, name: str, version: Version = "latest", *, timeout: float | None = None
     ) -> "_ComingLease":
         """Use it as `async with client.load(name) as lease`, or await it and close the lease."""
-        return _ComingLease(self._transport.run(_calls.load(name, version, timeout)))
+        return _ComingLease(self._transport.run(calls.load(name, version, timeout)))
 
     async def evict(self, name: str, version: Version = None) -> list[int]:
-        return await self._transport.run(_calls.evict(name, version))
+        return await self._transport.run(calls.evict(name, version))
 
     async def refresh(self, name: str) -> Refreshed:
-        return await self._transport.run(_calls.refresh(name))
+        return await self._transport.run(calls.refresh(name))
 
     async def pin(self, name: str) -> None:
-        await self._transport.run(_calls.pin(name))
+        await self._transport.run(calls.pin(name))
 
     async def unpin(self, name: str) -> None:
-        await self._transport.run(_calls.unpin(name))
+        await self._transport.run(calls.unpin(name))
 
     async def models(self, *, all: bool = False) -> list[ModelStatus]:
-        return await self._transport.run(_calls.models(all))
+        return await self._transport.run(calls.models(all))
 
     async def stats(self) -> Stats:
-        return await self._transport.run(_calls.stats())
+        return await self._transport.run(calls.stats())
 
     async def close(self) -> None:
         """As `Client.close`."""

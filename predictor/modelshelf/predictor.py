@@ -17,22 +17,23 @@ from modelshelf_sidecar.contract.names import parse_name, parse_version
 from modelshelf_sidecar.contract.sizes import parse_size
 from modelshelf_sidecar.contract.wire import Refreshed
 
-from . import _arguments, _calls
-from ._admission import Admission, Recipe
-from ._arguments import Models
-from ._batching import Batcher
-from ._budget import Budget
-from ._calls import Version
-from ._gauge import gauge_for
-from ._lease import Key, Lease
-from ._leasing import Leasing
-from ._link import Link
-from ._loading import Loading
-from ._memory import ON_EVENT_LOOP, Memory, Resident
-from ._runtime import Runtime
-from ._waiting import NO_DEADLINE, Deadline
-from ._workers import Lanes
+from . import _arguments
+from ._models.batching import Batcher
+from ._models.budget import Budget
+from ._models.cache import ON_EVENT_LOOP, Memory, Resident
+from ._models.ensembles import Leasing
+from ._models.loader import Admission, Recipe
+from ._models.manager import Loading
+from ._models.meter import gauge_for
+from ._models.reporter import Link
+from ._sidecar import calls
+from ._sidecar.calls import Version
+from ._sidecar.lease import Key, Lease
+from ._sidecar.sources import Models
+from ._threads.deadline import NO_DEADLINE, Deadline
+from ._threads.pool import Lanes
 from .runtimes._base import run_batch
+from .runtimes._interface import Runtime
 from .runtimes._options import Options
 
 __all__ = ["Prediction", "Predictor"]
@@ -165,14 +166,14 @@ class Predictor:
         with self._loading.paused(name):
             self._memory.evict(name, "all" if version is None else number)
         self._loading.forgive(name)
-        return self._transport.run(_calls.evict(name, version))
+        return self._transport.run(calls.evict(name, version))
 
     def refresh(self, name: str) -> Refreshed:
         """Asks the source now. What has changed is loaded, and only then swapped in."""
         name = parse_name(name)
         self._loading.forgive(name)
         try:
-            refreshed = self._transport.run(_calls.refresh(name))
+            refreshed = self._transport.run(calls.refresh(name))
         except ModelNotFound:
             self._loading.renew_all(name)
             raise
@@ -188,7 +189,7 @@ class Predictor:
             for r in residents
         ]
         own = {"predictor": self._link.summary(), "loaded": loaded}
-        return {**self._transport.run(_calls.stats()), **own}
+        return {**self._transport.run(calls.stats()), **own}
 
     def close(self) -> None:
         """Unloads every model. An embedded sidecar goes with the last predictor that uses it."""

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from modelshelf.gateway._traffic import MAX_BODY_BYTES, MAX_REQUESTS_A_MODEL
+from modelshelf.gateway._limits import MAX_BODY_BYTES, MAX_REQUESTS_A_MODEL
 from modelshelf_sidecar.contract.owner import read_owner
 from modelshelf_sidecar.shared.descriptors import allow_more_descriptors
 from support.gateway import LOADER

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from modelshelf import BadRequest, InvalidModel, ServerUnavailable
-from modelshelf.runtimes._handlers.settings import read_properties
+from modelshelf.runtimes._torchserve.settings import read_properties
 from support.helpers import until, write
 from support.servers import TorchServe, handler_model, under
 

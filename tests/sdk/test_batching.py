@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from modelshelf import InvalidModel, ModelNotReady, Predictor
-from modelshelf._batching import MAX_QUEUED
+from modelshelf._models.batching import MAX_QUEUED
 from support.helpers import MiB, write
 
 

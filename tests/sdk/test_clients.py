@@ -17,8 +17,8 @@ from modelshelf import (
     ModelShelfError,
     SidecarUnavailable,
 )
-from modelshelf import _calls as calls
-from modelshelf._transport import Transport
+from modelshelf._sidecar import calls
+from modelshelf._sidecar.transport import Transport
 from support.helpers import free_port, read
 
 

@@ -9,9 +9,10 @@ from itertools import accumulate
 import psutil
 import pytest
 
-from modelshelf import CacheFull, InvalidModel, ModelNotReady, ModelTooLarge, Predictor, _memory
-from modelshelf._budget import container_capacity
-from modelshelf._gauge import Gauge
+from modelshelf import CacheFull, InvalidModel, ModelNotReady, ModelTooLarge, Predictor
+from modelshelf._models import cache as _memory
+from modelshelf._models.budget import container_capacity
+from modelshelf._models.meter import Gauge
 from support.helpers import MiB, until, write
 
 
@@ -300,7 +301,7 @@ def test_four_workers_share_half_of_the_container(local, program, tmp_path):
 
     def join(worker):
         worker.do(f"""
-            import functools, pathlib, modelshelf._gauge as gauge
+            import functools, pathlib, modelshelf._models.meter as gauge
             root = pathlib.Path({str(tmp_path)!r})
             gauge.container_capacity = functools.partial(gauge.container_capacity, root)
             predictor = Predictor(sidecar={local.url!r}, loader=str, size_of=lambda model: 10)

@@ -20,7 +20,7 @@ from hypothesis.stateful import (
 )
 
 from modelshelf import CacheFull, ModelInUse, ModelShelfError, ModelTooLarge
-from modelshelf._lease import take_lease
+from modelshelf._sidecar.lease import take_lease
 from modelshelf_sidecar.catalog.catalog import Catalog
 from modelshelf_sidecar.contract.locations import parse_location
 from modelshelf_sidecar.contract.sizes import parse_size

@@ -12,8 +12,8 @@ from modelshelf_sidecar.contract.errors import BadRequest, ChecksumMismatch
 from modelshelf_sidecar.contract.locations import parse_path
 from modelshelf_sidecar.contract.names import parse_name, parse_version
 
-from .. import _calls
-from .._transport import Transport
+from .._sidecar import calls
+from .._sidecar.transport import Transport
 from . import _show
 from ._export import export
 from ._progress import progress_bar
@@ -38,14 +38,14 @@ def pull(arguments: Namespace) -> None:
         )
     sidecar, (name, version) = _sidecar(arguments), _name_and_version(arguments.model)
     with progress_bar(sidecar, name, parse_version(version)):
-        loaded = sidecar.run(_calls.locate(name, version))
+        loaded = sidecar.run(calls.locate(name, version))
     _show.answer(arguments, loaded, loaded["path"])
 
 
 def ls(arguments: Namespace) -> None:
     """list models"""
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as notices:
-        models = _sidecar(arguments).run(_calls.models(arguments.all))
+        models = _sidecar(arguments).run(calls.models(arguments.all))
     if arguments.json:
         _show.as_json({"models": models})
     elif models or not notices:
@@ -56,22 +56,22 @@ def ls(arguments: Namespace) -> None:
 
 def stats(arguments: Namespace) -> None:
     """show the disk's use and the counters"""
-    answer = _sidecar(arguments).run(_calls.stats())
+    answer = _sidecar(arguments).run(calls.stats())
     _show.answer(arguments, answer, _show.stats(answer))
 
 
 def status(arguments: Namespace) -> None:
     """show the version wanted, the one that each predictor serves, and why they differ"""
     sidecar = _sidecar(arguments)
-    model = sidecar.run(_calls.model(_name_alone(arguments.model)))
-    predictors = [] if arguments.json else sidecar.run(_calls.stats())["predictors"]
+    model = sidecar.run(calls.model(_name_alone(arguments.model)))
+    predictors = [] if arguments.json else sidecar.run(calls.stats())["predictors"]
     _show.answer(arguments, model, _show.status(model, predictors))
 
 
 def evict(arguments: Namespace) -> None:
     """remove a model from the cache; a local one is only forgotten"""
     name, version = _name_and_version(arguments.model)
-    evicted = _sidecar(arguments).run(_calls.evict(name, version))
+    evicted = _sidecar(arguments).run(calls.evict(name, version))
     done = f"evicted {name} version {', '.join(map(str, evicted))}"
     nothing = f"nothing to evict: {arguments.model} is not in the cache"
     _show.answer(arguments, {"evicted": evicted}, done if evicted else nothing)
@@ -81,7 +81,7 @@ def refresh(arguments: Namespace) -> None:
     """ask the source now, and fetch what has changed"""
     sidecar, name = _sidecar(arguments), _name_alone(arguments.model)
     with progress_bar(sidecar, name):
-        answer = sidecar.run(_calls.refresh(name, arguments.wait))
+        answer = sidecar.run(calls.refresh(name, arguments.wait))
     state = "now" if answer["changed"] else "still"
     text = f"{name} is {state} at version {answer['version']} (revision {answer['revision'][:12]})"
     _show.answer(arguments, answer, text)
@@ -90,7 +90,7 @@ def refresh(arguments: Namespace) -> None:
 def verify(arguments: Namespace) -> None:
     """read the cached files, and withdraw what is damaged so that the next load heals it"""
     name = None if arguments.model is None else _name_alone(arguments.model)
-    answer = _sidecar(arguments).run(_calls.verify(name))
+    answer = _sidecar(arguments).run(calls.verify(name))
     _show.answer(arguments, answer, _show.verified(answer))
     if answer["damaged"]:
         arguments.json = False  # The answer says it all.
@@ -104,14 +104,14 @@ def pin(arguments: Namespace) -> None:
     """keep a model's latest on disk"""
     sidecar, name = _sidecar(arguments), _name_alone(arguments.model)
     with progress_bar(sidecar, name):
-        answer = sidecar.run(_calls.pin(name))
+        answer = sidecar.run(calls.pin(name))
     _show.answer(arguments, answer, f"pinned {name}")
 
 
 def unpin(arguments: Namespace) -> None:
     """let a model be evicted again"""
     name = _name_alone(arguments.model)
-    answer = _sidecar(arguments).run(_calls.unpin(name))
+    answer = _sidecar(arguments).run(calls.unpin(name))
     _show.answer(
         arguments, answer, f"unpinned {name}" if answer["changed"] else f"{name} had no pin"
     )

@@ -13,9 +13,9 @@ from modelshelf_sidecar.contract.addresses import parse_address
 from modelshelf_sidecar.contract.errors import BadRequest
 
 from .. import runtimes
-from .._embedded import EmbeddedTransport
-from .._sources import Sources, identity
-from .._transport import Transport
+from .._sidecar.embedded import EmbeddedTransport
+from .._sidecar.sources import Sources, identity
+from .._sidecar.transport import Transport
 from ..predictor import Predictor
 from ._plugins import imported, runtime_from
 

@@ -10,7 +10,7 @@ from modelshelf_sidecar.contract.durations import parse_duration
 from modelshelf_sidecar.contract.errors import BadRequest, ModelShelfError
 
 from .. import servers
-from .._runtime import Runtime
+from ..runtimes._interface import Runtime
 
 _SERVERS = {
     "triton": "Triton",

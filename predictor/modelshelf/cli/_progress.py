@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 
 from modelshelf_sidecar.contract.errors import ModelShelfError
 
-from .. import _calls
-from .._transport import Transport
+from .._sidecar import calls
+from .._sidecar.transport import Transport
 
 _POLL_SECONDS = 0.1
 
@@ -44,7 +44,7 @@ def progress_bar(sidecar: Transport, name: str, version: int | None = None) -> I
     def follow() -> None:
         while not done.wait(_POLL_SECONDS):
             with suppress(ModelShelfError):  # The call itself reports what is wrong.
-                for fetch in sidecar.run(_calls.model(name))["fetches"]:
+                for fetch in sidecar.run(calls.model(name))["fetches"]:
                     if version in (None, fetch["version"]):
                         show(fetch["fetched"], fetch["bytes"])
 

@@ -13,8 +13,8 @@ from modelshelf_sidecar.shared.http_server.guard import Guard
 from modelshelf_sidecar.shared.http_server.listening import EXTRA_HEADERS, read_body
 
 from . import _open_inference, _predict_api, _torchserve_api
+from ._limits import MAX_BODY_BYTES, Traffic
 from ._routes import Call, Gateway, Route, json_response
-from ._traffic import MAX_BODY_BYTES, Traffic
 
 log = logging.getLogger("modelshelf")
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from modelshelf_sidecar.contract.errors import BadRequest
 
-from .._inference_protocol import DATATYPES
-from .._memory import Resident
-from .._payloads import blame
-from .._waiting import Deadline
+from .._models.cache import Resident
+from .._protocols.payloads import blame
+from .._protocols.tensors import DATATYPES
+from .._threads.deadline import Deadline
 from ..predictor import Predictor
 from ..runtimes._base import Model, Spec
 from ..runtimes._tables import TableModel

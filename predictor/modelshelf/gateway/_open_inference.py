@@ -12,8 +12,8 @@ from aiohttp import web
 
 from modelshelf_sidecar.contract.errors import BadRequest, ModelNotReady
 
-from .. import _inference_protocol as protocol
-from .._payloads import named_arrays, texts_if_possible
+from .._protocols import tensors as protocol
+from .._protocols.payloads import named_arrays, texts_if_possible
 from ..runtimes._base import Spec
 from ._inference import holding
 from ._routes import MODEL, Call, json_response, parse_json, route

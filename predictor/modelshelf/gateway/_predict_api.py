@@ -7,7 +7,7 @@ from aiohttp import web
 
 from modelshelf_sidecar.contract.errors import BadRequest
 
-from .._payloads import are_rows, as_rows, columns, plain
+from .._protocols.payloads import are_rows, as_rows, columns, plain
 from ._inference import holding
 from ._routes import MODEL, Call, json_response, parse_json, route
 

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from modelshelf_sidecar.contract.errors import BadRequest
 
-from .._repository import Repository
+from .._protocols.repository import Repository
 from ..predictor import Predictor
 
 # Clients differ in whether they escape a name's slash, so a name is all up to what follows it.

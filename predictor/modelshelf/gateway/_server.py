@@ -17,8 +17,8 @@ from modelshelf_sidecar.shared.http_server.listening import listen
 
 from ..predictor import Predictor
 from ._app import make_server
+from ._limits import Traffic
 from ._routes import Gateway
-from ._traffic import Traffic
 
 log = logging.getLogger("modelshelf")
 

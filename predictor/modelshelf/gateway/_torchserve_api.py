@@ -10,7 +10,7 @@ from aiohttp import web
 
 from modelshelf_sidecar.contract.errors import BadRequest
 
-from .._payloads import plain
+from .._protocols.payloads import plain
 from ._inference import holding
 from ._routes import Call, json_response, parse_json, route
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from modelshelf_sidecar.contract.errors import InvalidModel, ModelShelfError
 
-from ._locks import OneAtATime
+from .._threads.locks import OneAtATime
 from ._options import inherited
 
 __all__ = ["load"]

@@ -13,8 +13,8 @@ import torch
 
 from modelshelf_sidecar.contract.errors import InvalidModel
 
+from .._threads.locks import OneAtATime
 from ._files import ModelFiles
-from ._locks import OneAtATime
 from ._options import Options
 from ._torch_model import TorchModel
 

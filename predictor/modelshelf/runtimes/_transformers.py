@@ -11,8 +11,8 @@ from transformers.models.auto import modeling_auto
 
 from modelshelf_sidecar.contract.errors import BadRequest, InvalidModel
 
+from .._threads.locks import OneAtATime
 from ._files import ModelFiles
-from ._locks import OneAtATime
 from ._options import Options
 
 # transformers can name a model's task only by asking the Hub, so here it comes from the tables

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from modelshelf_sidecar.contract.errors import BadRequest
 
 if TYPE_CHECKING:
-    from ._handlers import TorchServeHandlers
     from ._kserve import KServeRepository
     from ._ray import RayServeReplica
     from ._tensorflow_serving import TensorFlowServing
     from ._torchserve import TorchServe
+    from ._torchserve_in_process import TorchServeHandlers
     from ._triton import Triton
 
 __all__ = [
@@ -27,7 +27,7 @@ _MODULES_AND_EXTRAS = {
     "RayServeReplica": ("_ray", "ray"),
     "TensorFlowServing": ("_tensorflow_serving", "tensorflow-serving"),
     "TorchServe": ("_torchserve", "torchserve"),
-    "TorchServeHandlers": ("_handlers", "torchserve"),
+    "TorchServeHandlers": ("_torchserve_in_process", "torchserve"),
     "Triton": ("_triton", "triton"),
 }
 

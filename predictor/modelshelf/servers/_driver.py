@@ -26,10 +26,10 @@ from modelshelf_sidecar.contract.errors import (
 )
 from modelshelf_sidecar.contract.locations import parse_path
 
-from .. import _calls
-from .._lease import Lease
-from .._runtime import PartFailed, Runtime
-from .._transport import Transport
+from .._sidecar import calls
+from .._sidecar.lease import Lease
+from .._sidecar.transport import Transport
+from ..runtimes._interface import PartFailed, Runtime
 from ..runtimes._options import Options
 from ._journal import Journal, taken
 
@@ -77,8 +77,8 @@ class ModelServer(Runtime):
         if max_models is not None and (type(max_models) is not int or max_models < 1):
             raise BadRequest(f"max_models={max_models!r:.40} must be a whole number, at least 1")
         self._what, self._folder, self._max_models = what, parse_path(folder), max_models
-        self._load_timeout = _calls.parse_timeout(load_timeout)
-        self._call_timeout = _calls.parse_timeout(call_timeout)
+        self._load_timeout = calls.parse_timeout(load_timeout)
+        self._call_timeout = calls.parse_timeout(call_timeout)
         self._lock = threading.Lock()
         self._change = threading.Condition(self._lock)
         self._in_hand = self._retrying = 0  # models that are loading or loaded, and late unloads
@@ -227,16 +227,16 @@ class ModelServer(Runtime):
                 raise PartFailed.of(part, error) from None
         # A flock ends with this process, and the server may go on reading after that.
         if lease._lock:
-            lease_id = self._ask_sidecar(_calls.hold(lease._lock, _UNNOTED_SECONDS))["id"]
+            lease_id = self._ask_sidecar(calls.hold(lease._lock, _UNNOTED_SECONDS))["id"]
             self._timed_leases.add(lease_id)
             self._journal.note(registration.name, [lease_id])
-            self._ask_sidecar(_calls.renew(lease_id, _LEASE_SECONDS))
+            self._ask_sidecar(calls.renew(lease_id, _LEASE_SECONDS))
         else:
             self._journal.note(registration.name, [])
         self._lay_out(registration)
         registration.model = self._register(registration)
 
-    def _ask_sidecar(self, call: _calls.Call[T]) -> T:
+    def _ask_sidecar(self, call: calls.Call[T]) -> T:
         try:
             return self._transport.run(call)
         except ModelShelfError as error:  # Any other error would count against the model.
@@ -275,7 +275,7 @@ class ModelServer(Runtime):
         self._journal.delete_files(name)
         for lease_id in self._journal.leases(name):
             with suppress(ModelNotFound):
-                self._transport.run(_calls.release(lease_id))
+                self._transport.run(calls.release(lease_id))
             self._timed_leases.discard(lease_id)
         self._journal.forget(name)
         self._unconfirmed.discard(name)

@@ -12,8 +12,16 @@ from kserve.utils.utils import generate_uuid
 
 from modelshelf_sidecar.contract import errors
 
-from .._payloads import are_rows, as_rows, blame, columns, named_arrays, plain, texts_if_possible
-from .._repository import Repository
+from .._protocols.payloads import (
+    are_rows,
+    as_rows,
+    blame,
+    columns,
+    named_arrays,
+    plain,
+    texts_if_possible,
+)
+from .._protocols.repository import Repository
 from ..predictor import Predictor
 from ..runtimes._tensors import TensorModel
 

@@ -6,7 +6,7 @@ from ray import serve
 
 from modelshelf_sidecar.contract.errors import BadRequest
 
-from .._calls import Version
+from .._sidecar.calls import Version
 from ..predictor import Predictor
 
 

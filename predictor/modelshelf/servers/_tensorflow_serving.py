@@ -31,9 +31,9 @@ from modelshelf_sidecar.contract.errors import (
     ServerUnavailable,
 )
 
-from .._lease import Lease
-from .._mirror import Mirror
+from .._sidecar.lease import Lease
 from ..runtimes._base import Spec
+from ..runtimes._mirror import Mirror
 from ..runtimes._tensorflow import choose_signature, spec_of
 from ..runtimes._tensors import SpecifiedModel, Tensors
 from ._driver import UNLOAD_SECONDS, ModelServer, NotLoaded, Registration

@@ -16,11 +16,11 @@ from modelshelf_sidecar.contract.errors import (
 )
 from modelshelf_sidecar.contract.locations import parse_path
 
-from .._mirror import Mirror
-from .._transport import Transport
+from .._sidecar.transport import Transport
 from ..runtimes._base import Model
-from ..runtimes._handlers.settings import content_type, read_properties, read_settings
+from ..runtimes._mirror import Mirror
 from ..runtimes._options import Options
+from ..runtimes._torchserve.settings import content_type, read_properties, read_settings
 from ._driver import UNLOAD_SECONDS, ModelServer, NotLoaded, Registration
 from ._http import Http, TooSlow
 

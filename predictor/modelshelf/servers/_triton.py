@@ -18,14 +18,14 @@ from modelshelf_sidecar.contract.errors import (
     ServerUnavailable,
 )
 
-from .. import _inference_protocol as protocol
-from .._lease import Lease
+from .._protocols import tensors as protocol
+from .._sidecar.lease import Lease
 from ..runtimes._base import Spec
 from ..runtimes._tensors import SpecifiedModel, Tensors
 from ._driver import UNLOAD_SECONDS, ModelServer, NotLoaded, Registration
 from ._http import Http, TooSlow
-from ._lull import Lull
 from ._triton_layout import Layout, steps
+from ._triton_pause import Lull
 
 _LOADS_AT_ONCE = 4  # Triton has as many threads for them, and twice as many for HTTP.
 _INDEX_TRIES = 5

@@ -11,8 +11,8 @@ from modelshelf_sidecar.contract.errors import InvalidModel
 from modelshelf_sidecar.contract.names import version_number
 from modelshelf_sidecar.shared import textproto
 
-from .._lease import Lease
-from .._mirror import Mirror
+from .._sidecar.lease import Lease
+from ..runtimes._mirror import Mirror
 
 CONFIG = "config.pbtxt"
 

@@ -19,7 +19,7 @@ from modelshelf_sidecar.contract.addresses import (
 from modelshelf_sidecar.contract.errors import SidecarUnavailable
 from modelshelf_sidecar.contract.locations import parse_path
 
-from ._calls import Call, Request, Response
+from .calls import Call, Request, Response
 
 T = TypeVar("T")
 

@@ -28,7 +28,7 @@ from modelshelf_sidecar.contract.wire import (
     Verified,
 )
 
-from ._lease import Lease, take_lease
+from .lease import Lease, take_lease
 
 T = TypeVar("T")
 Version = int | str | None

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from modelshelf_sidecar.contract.errors import InvalidModel, ModelNotReady
 
-from ._memory import Resident
-from ._outcome import Outcome
-from ._workers import Workers
+from .._threads.future import Outcome
+from .._threads.pool import Workers
+from .cache import Resident
 
 MAX_QUEUED = 2048  # for each model, or two batches if that is more
 _MODELS_AT_ONCE = 256

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from modelshelf_sidecar.contract.errors import ModelNotReady
 
-from ._calls import parse_timeout
-from ._outcome import Outcome
+from .._sidecar.calls import parse_timeout
+from .future import Outcome
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from modelshelf_sidecar.contract.locations import (
 )
 from modelshelf_sidecar.contract.names import parse_name
 
-from ._arguments import Models
+Models = str | os.PathLike[str] | Mapping[str, str | os.PathLike[str] | Mapping[str, object]]
 
 _PATTERNS = {"include", "exclude"}
 # With other values of these, the same `models` are other models.

@@ -4,8 +4,8 @@ import asyncio
 
 from modelshelf_sidecar.contract.errors import ModelNotFound, SidecarUnavailable
 
-from . import _calls
-from .predictor import Predictor
+from .._sidecar import calls
+from ..predictor import Predictor
 
 
 class Repository:
@@ -20,7 +20,7 @@ class Repository:
         return {name: sorted(versions[name]) for name in sorted(versions)}
 
     async def names(self) -> list[str]:
-        call = _calls.models(everything=True, brief=True)
+        call = calls.models(everything=True, brief=True)
         return [m["name"] for m in await asyncio.to_thread(self._predictor._transport.run, call)]
 
     async def versions(self, name: str, wanted: int | None = None) -> list[int]:
@@ -50,6 +50,6 @@ class Repository:
         self._predictor._memory.evict(name, "all")
 
     async def _known(self, name: str, at_source: bool) -> list[int]:
-        call = _calls.model(name, at_source)
+        call = calls.model(name, at_source)
         status = await asyncio.to_thread(self._predictor._transport.run, call)
         return status["versions"]

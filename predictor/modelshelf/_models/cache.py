@@ -19,10 +19,10 @@ from typing import Any
 
 from modelshelf_sidecar.contract.errors import BadRequest, CacheFull, ModelInUse
 
-from ._budget import Budget
-from ._gauge import Gauge
-from ._lease import Copy, Key, Lease
-from ._workers import Workers
+from .._sidecar.lease import Copy, Key, Lease
+from .._threads.pool import Workers
+from .budget import Budget
+from .meter import Gauge
 
 log = logging.getLogger("modelshelf")
 

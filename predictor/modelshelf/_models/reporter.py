@@ -16,11 +16,11 @@ from modelshelf_sidecar.contract.errors import ModelShelfError
 from modelshelf_sidecar.contract.wire import News, PredictorStats, Report, Served
 from modelshelf_sidecar.shared.backoff import Failure
 
-from . import _calls
-from ._lease import Key, Lease
-from ._loading import Loading
-from ._memory import Memory, Resident
-from ._transport import Transport
+from .._sidecar import calls
+from .._sidecar.lease import Key, Lease
+from .._sidecar.transport import Transport
+from .cache import Memory, Resident
+from .manager import Loading
 
 log = logging.getLogger("modelshelf")
 
@@ -143,7 +143,7 @@ class Link:
             report["leases"] = sorted(self._timed_leases.copy())
         if report == unless and not news:
             return unless
-        outdated = self._transport.run(_calls.report(report))
+        outdated = self._transport.run(calls.report(report))
         self._reported_hits, self._reported_misses = summary["hits"], summary["misses"]
         self._reported_evictions = summary["evictions"]
         for entry in outdated if not self._stopping.is_set() else ():

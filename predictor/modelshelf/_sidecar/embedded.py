@@ -36,9 +36,9 @@ from modelshelf_sidecar.contract.owner import (
 )
 from modelshelf_sidecar.contract.sizes import Size, format_size
 
-from ._calls import Request, Response
-from ._sources import Sources
-from ._transport import Transport
+from .calls import Request, Response
+from .sources import Sources
+from .transport import Transport
 
 Address = str | os.PathLike[str]
 

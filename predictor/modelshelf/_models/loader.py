@@ -19,10 +19,10 @@ from modelshelf_sidecar.contract.errors import (
 from modelshelf_sidecar.contract.sizes import format_size
 from modelshelf_sidecar.shared.bounded import BoundedDict
 
-from ._gauge import Gauge, Growth
-from ._lease import Key, Lease
-from ._memory import Memory, Resident
-from .runtimes._base import Model
+from .._sidecar.lease import Key, Lease
+from ..runtimes._base import Model
+from .cache import Memory, Resident
+from .meter import Gauge, Growth
 
 LOADS_AT_ONCE = 4
 

@@ -11,9 +11,9 @@ from modelshelf_sidecar.contract.errors import (
 )
 from modelshelf_sidecar.shared.bounded import BoundedDict
 
-from . import _calls
-from ._lease import Key, Lease
-from ._transport import Transport
+from .._sidecar import calls
+from .._sidecar.lease import Key, Lease
+from .._sidecar.transport import Transport
 
 FALLBACK_VERSIONS = 3
 MAX_NESTING = 8
@@ -33,7 +33,7 @@ class Leasing:
                 f"or nest at most {MAX_NESTING} deep"
             )
         with ExitStack() as unless_whole:  # An error's traceback would keep it held.
-            lease = self._transport.run(_calls.load(name, version, None))
+            lease = self._transport.run(calls.load(name, version, None))
             unless_whole.callback(lease.close)
             for part in self._parts_of(lease):
                 try:
@@ -45,7 +45,7 @@ class Leasing:
 
     def versions_below_latest(self, name: str) -> list[int]:
         with suppress(ModelShelfError):
-            status = self._transport.run(_calls.model(name, at_source=True))
+            status = self._transport.run(calls.model(name, at_source=True))
             if (latest := status["latest"]) is not None:
                 return [v for v in status["versions"] if v < latest][::-1][:FALLBACK_VERSIONS]
         return []

@@ -12,7 +12,7 @@ from functools import cache
 
 from modelshelf_sidecar.contract.errors import BadRequest
 
-from ._budget import Capacity, container_capacity
+from .budget import Capacity, container_capacity
 
 _NOISE_BYTES = 128 << 10
 # A load that imports more modules than this has grown by a library, which is no part of its model.

@@ -3,10 +3,10 @@
 import os
 from typing import Any
 
-from .._lease import Lease
-from .._runtime import Runtime
-from ..runtimes._handlers.model import Handler
-from ..runtimes._handlers.settings import read_properties
+from .._sidecar.lease import Lease
+from ..runtimes._interface import Runtime
+from ..runtimes._torchserve.model import Handler
+from ..runtimes._torchserve.settings import read_properties
 
 
 class TorchServeHandlers(Runtime):

@@ -12,8 +12,8 @@ import numpy
 
 from modelshelf_sidecar.contract.errors import BadRequest
 
-from .runtimes._base import Spec
-from .runtimes._tensors import cast
+from ..runtimes._base import Spec
+from ..runtimes._tensors import cast
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 MAX_RANK = 32

@@ -19,9 +19,9 @@ from ts.utils.util import PredictionException
 
 from modelshelf_sidecar.contract.errors import BadRequest, InvalidModel, ModelShelfError
 
-from ..._mirror import Mirror
+from ..._threads.locks import OneAtATime
 from .._base import Model
-from .._locks import OneAtATime
+from .._mirror import Mirror
 from .._options import Options
 from .namespace import Namespace
 from .settings import Properties, content_type, read_settings

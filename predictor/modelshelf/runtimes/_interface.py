@@ -7,10 +7,10 @@ from typing import Any
 
 from modelshelf_sidecar.contract.errors import InvalidModel
 
-from . import runtimes
-from ._lease import Key, Lease
-from ._transport import Transport
-from .runtimes._options import Options, inherited
+from .._sidecar.lease import Key, Lease
+from .._sidecar.transport import Transport
+from . import load
+from ._options import Options, inherited
 
 
 class PartFailed(InvalidModel):
@@ -54,7 +54,7 @@ class InProcess(Runtime):
 
     def __init__(self, loader: Callable[[Path], Any] | None) -> None:
         super().__init__()
-        self._loader = loader or runtimes.load
+        self._loader = loader or load
 
     def _load(self, lease: Lease) -> Any:
         token = inherited.set(self._options)

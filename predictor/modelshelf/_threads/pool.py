@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, TypeVar
 
-from ._outcome import Outcome
+from .future import Outcome
 
 T = TypeVar("T")
 

@@ -19,7 +19,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .._locks import OneAtATime
+from ..._threads.locks import OneAtATime
 
 _numbers = itertools.count()
 _by_package: dict[str, "Namespace"] = {}

@@ -21,13 +21,13 @@ from modelshelf_sidecar.contract.errors import (
 from modelshelf_sidecar.shared.backoff import Failure
 from modelshelf_sidecar.shared.bounded import BoundedDict
 
-from ._admission import Admission
-from ._lease import Key, Lease
-from ._leasing import FALLBACK_VERSIONS, Leasing
-from ._memory import ROOM_WAIT_SECONDS, Memory, Resident
-from ._outcome import Outcome
-from ._runtime import PartFailed
-from ._workers import Workers
+from .._sidecar.lease import Key, Lease
+from .._threads.future import Outcome
+from .._threads.pool import Workers
+from ..runtimes._interface import PartFailed
+from .cache import ROOM_WAIT_SECONDS, Memory, Resident
+from .ensembles import FALLBACK_VERSIONS, Leasing
+from .loader import Admission
 
 log = logging.getLogger("modelshelf")
 

@@ -1,0 +1,1 @@
+"""The models in memory: how they get there, how they are called, and when they leave."""

@@ -1,0 +1,1 @@
+"""What the gateway and the model servers share of the inference protocols."""

@@ -1,0 +1,1 @@
+"""Threads, and waiting for them. Nothing here knows what a model is."""

@@ -1,1 +1,0 @@
-"""TorchServe's models: their settings, and their handlers in this process."""
