@@ -1,12 +1,17 @@
+import compileall
+import gc
 import ssl
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import trustme
 
+import modelshelf
+import modelshelf_sidecar
 from modelshelf import Predictor
 from modelshelf_sidecar.sources.s3.access import custom_endpoint
-from support import network
+from support import forks, network
 from support.clouds import Azurite, GcsEmulator, StrictGcs, connection_string
 from support.containers import Builder
 from support.gateway import Gateway
@@ -30,12 +35,28 @@ def pytest_addoption(parser):
     parser.addoption("--nginx", help="that program, in a prefix that has all it needs")
     parser.addoption("--system", help="a tar of a system with Python, to build the images on")
     parser.addoption("--tf-serving", help="a real TensorFlow Serving, in place of the stand-in")
+    parser.addoption("--no-forks", action="store_true", help="run the real command every time")
     parser.addoption("--kills", type=int, default=16, help="how long the chaos test runs")
     parser.addoption("--seed", type=int, default=1, help="for the chaos test's choices")
 
 
 def pytest_configure(config):
     isolate_environment()
+    forks.note_environment()
+    if not hasattr(config, "workerinput"):
+        # Under PYTHONDONTWRITEBYTECODE, every process would otherwise compile our code anew.
+        for package in modelshelf, modelshelf_sidecar:
+            compileall.compile_dir(package.__path__[0], quiet=2)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The SDK collects garbage when it unloads, and need not go through all of pytest.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    is_marked = item.get_closest_marker("outside") or item.get_closest_marker("not_forked")
+    forks.allowed = sys.platform == "linux" and not (is_marked or item.config.option.no_forks)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,13 +1,13 @@
 """`modelshelf gateway` as a real process."""
 
-import subprocess
 from pathlib import Path
 
 from modelshelf import Client
 from modelshelf_sidecar.contract.owner import read_owner
 
+from .forks import COMMAND, popen
 from .helpers import free_port, until
-from .sidecar import COMMAND, ask, environment
+from .sidecar import ask, environment
 
 LOADER = "--loader", "support.loaders:load"
 
@@ -20,8 +20,8 @@ class Gateway:
     def start(self):
         command = [COMMAND, "gateway", "--listen", f"{self.host}:{self.port}", *self._flags]
         with self._log.open("w") as log:
-            self.process = subprocess.Popen(
-                map(str, command),
+            self.process = popen(
+                command,
                 env=environment({"MODELSHELF_CACHE_DIR": self.cache, **self._env}),
                 cwd=Path(__file__).parent.parent,
                 stderr=log,

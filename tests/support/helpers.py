@@ -81,10 +81,11 @@ def allocated(root):
 
 
 def until(condition, seconds=20):
-    deadline = time.monotonic() + seconds
+    deadline, pause = time.monotonic() + seconds, 0.004
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.02)
     return result
 
 

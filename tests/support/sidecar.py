@@ -18,9 +18,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from modelshelf import Client
 
+from .forks import COMMAND, popen
 from .helpers import allocated, free_port, until
 
-COMMAND = str(Path(sys.executable).with_name("modelshelf"))
 OFTEN = ("--refresh-interval", "100ms", "--poll-rate", "1000")
 
 
@@ -57,7 +57,7 @@ class Sidecar:
     def launch(self):
         flags = "--cache-dir", self.cache, "--listen", f"127.0.0.1:{self.port}", *self.flags
         with self._log.open("w") as log:
-            self.process = subprocess.Popen(
+            self.process = popen(
                 [*self._wrapper, COMMAND, "serve", *flags],
                 env=environment(self.env),
                 stderr=log,
@@ -175,14 +175,13 @@ def environment(changes):
 
 
 def run(*arguments, env=None, cwd=None):
-    return subprocess.run(
-        [COMMAND, *map(str, arguments)],
-        env=environment(env or {}),
-        cwd=cwd,
-        capture_output=True,
-        text=True,
-        timeout=60,
-    )
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with popen([COMMAND, *arguments], environment(env or {}), cwd=cwd, **pipes) as process:
+        try:
+            said = process.communicate(timeout=60)
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, *said)
 
 
 class Program:

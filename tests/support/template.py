@@ -1,0 +1,67 @@
+"""A process that has imported all of `modelshelf`, and forks to run it. See support/forks.py."""
+
+import functools
+import gc
+import importlib
+import json
+import os
+import pkgutil
+import socket
+import sys
+
+import botocore.loaders
+import botocore.session
+
+import modelshelf_sidecar
+from modelshelf.cli import main
+
+
+def warm_up():
+    for module in pkgutil.walk_packages(modelshelf_sidecar.__path__, "modelshelf_sidecar."):
+        importlib.import_module(module.name)
+    # Reading boto's description of S3 is most of what a client costs. The client is not kept.
+    load = functools.cache(botocore.loaders.JSONFileLoader().load_file)
+    botocore.loaders.JSONFileLoader.load_file = staticmethod(load)
+    botocore.session.Session().create_client("s3").close()
+    gc.collect()
+    gc.freeze()  # A collection in a fork would copy every page that it goes through.
+
+
+def fork_on_request(link):
+    """Returns in each new process, with its request and streams."""
+    while True:
+        request, streams, _, _ = socket.recv_fds(link, 1 << 20, 3)
+        if not request:
+            os._exit(0)
+        reading, writing = os.pipe()
+        if not (go_between := os.fork()):
+            if not (pid := os.fork()):
+                os.close(reading)
+                os.close(writing)
+                return json.loads(request), streams
+            os.write(writing, b"%d" % pid)
+            os._exit(0)
+        os.waitpid(go_between, 0)  # With its end, the new process has become the test's child.
+        os.close(writing)
+        link.send(os.read(reading, 32))
+        for descriptor in reading, *streams:
+            os.close(descriptor)
+
+
+def become(request, streams):
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+        os.close(stream)
+    os.environ.clear()
+    os.environ.update(request["env"])
+    os.chdir(request["cwd"])
+    os.umask(request["umask"])
+    sys.argv = request["command"]
+
+
+if __name__ == "__main__":
+    warm_up()
+    with socket.socket(fileno=os.dup(0)) as tests:
+        wanted = fork_on_request(tests)
+    become(*wanted)
+    main()
