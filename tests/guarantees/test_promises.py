@@ -344,6 +344,7 @@ class TestPromise4InUseIsSafe:
 
 
 class TestPromise5AHitWaitsForNothing:
+    @pytest.mark.not_forked  # Forks share a seed for hashes, which could hide a fault here.
     def test_no_upstream_request_even_after_a_restart(self, sidecar, bucket, relay):
         bucket.put({"a/1/w": "one", "a/2/w": "two", "single.onnx": "onnx"})
         asks = [("a", "latest"), ("a", 1), ("a", "v2"), ("single", "latest"), ("single.onnx", 1)]

@@ -16,6 +16,7 @@ def snapshot_folder(sidecar, name):
     return Path(sidecar.load(name).json["lock"]).parent
 
 
+@pytest.mark.not_forked
 def test_sigterm_answers_the_waiters_and_leaves_nothing(sidecar, bucket, relay, background):
     bucket.put({"m/w": content("w", 5 * MiB)})
     gate = relay.gate_reads("m/", past=0)

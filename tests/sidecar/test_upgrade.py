@@ -43,6 +43,7 @@ def through(relay):
 
 
 @pytest.mark.parametrize("fixture", sorted(path.name for path in FIXTURES.iterdir()))
+@pytest.mark.not_forked
 def test_it_opens_whole(s3, relay, serve, tmp_path, fixture):
     cache = shutil.copytree(FIXTURES / fixture, tmp_path / "cache")
     [lease] = cache.glob("holds/lease.*")
