@@ -1,5 +1,6 @@
 import compileall
 import gc
+import os
 import ssl
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -42,6 +43,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     isolate_environment()
+    os.environ["OMP_WAIT_POLICY"] = "passive"  # Idle threads of torch would spin on the cores.
     forks.note_environment()
     if not hasattr(config, "workerinput"):
         # Under PYTHONDONTWRITEBYTECODE, every process would otherwise compile our code anew.
@@ -49,14 +51,13 @@ def pytest_configure(config):
             compileall.compile_dir(package.__path__[0], quiet=2)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # The SDK collects garbage when it unloads, and need not go through all of pytest.
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     is_marked = item.get_closest_marker("outside") or item.get_closest_marker("not_forked")
     forks.allowed = sys.platform == "linux" and not (is_marked or item.config.option.no_forks)
+    # The SDK collects garbage when it unloads, and need not go through what earlier tests imported.
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(config, items):

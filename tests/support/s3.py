@@ -6,6 +6,7 @@ import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import boto3
 import botocore.exceptions
@@ -48,10 +49,11 @@ class S3Server:
             command = [self._minio, "server", self.folder / "data", "--quiet"]
             command += ["--address", f"127.0.0.1:{self.port}", "--certs-dir", self.folder / "certs"]
         else:
-            command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(self.port)]
+            command = [sys.executable, "-P", Path(__file__).with_name("moto_s3.py"), str(self.port)]
         settings = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": secret}
         settings |= dict.fromkeys(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"], "off")
         settings["MINIO_KMS_SECRET_KEY"] = f"test:{'A' * 43}="
+        settings |= {"MOTO_PORT": str(self.port), "MOTO_DISABLE_GLOBAL_CORS": "true"}
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         self._process = subprocess.Popen(command, env=os.environ | settings, **quiet)
         self.client = self.connect("s3", secret)
