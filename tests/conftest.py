@@ -266,8 +266,8 @@ def attach():
 def program():
     started = []
 
-    def start():
-        started.append(Program())
+    def start(env=None):
+        started.append(Program(env))
         return started[-1]
 
     yield start

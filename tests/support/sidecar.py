@@ -45,7 +45,7 @@ def ask(port, method, target, body=None, headers=None, host="127.0.0.1"):
         connection.request(method, target, data, headers or {})
         response = connection.getresponse()
         data, is_json = response.read(), "json" in response.headers.get("Content-Type", "")
-    return Reply(response.status, response.headers, json.loads(data) if is_json else data)
+    return Reply(response.status, response.headers, json.loads(data) if is_json and data else data)
 
 
 class Sidecar:
@@ -196,9 +196,10 @@ class Program:
             print(json.dumps(answer, default=str), flush=True)
     """
 
-    def __init__(self):
+    def __init__(self, env=None):
         self.process = subprocess.Popen(
             [sys.executable, "-c", textwrap.dedent(self._LOOP)],
+            env=environment(env or {}),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
