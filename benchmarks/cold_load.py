@@ -26,6 +26,7 @@ SHAPES = {  # the sizes of each model's files
     "encoder-x10": [2560 * MiB, 700 * KiB, 230 * KiB, KiB, KiB],
     "many-x10": [64 * KiB] * 3000,
 }
+KEYS = {f"{s}/1/{n}.bin": size for s, sizes in SHAPES.items() for n, size in enumerate(sizes)}
 RACES = {
     "encoder": ("257 MiB in 5 files", 0.7),
     "large": ("1 GiB in 1 file", 0.7),
@@ -91,10 +92,14 @@ def miss_beside_a_large_fetch(sidecar):
     return took
 
 
+def peak_memory(sidecar):
+    status = Path(f"/proc/{sidecar.process.pid}/status").read_text()
+    return int(status.split("VmHWM:")[1].split()[0]) / 1024
+
+
 def from_afar(results, scratch):
-    keys = {f"{s}/1/{n}.bin": size for s, sizes in SHAPES.items() for n, size in enumerate(sizes)}
     with ExitStack() as stack:
-        env = {"AWS_ENDPOINT_URL": stack.enter_context(far_store(keys))}
+        env = {"AWS_ENDPOINT_URL": stack.enter_context(far_store(KEYS))}
         sidecar = stack.enter_context(serving(BUCKET, scratch, env))
         fetch = stack.enter_context(peers(BUCKET, scratch, env))
         for shape, (what, target) in RACES.items():
@@ -116,13 +121,12 @@ def from_afar(results, scratch):
             results.check(
                 f"ten times {RACES[shape][0]}, times as long", tenfold / usual, at_most=11
             )
-        peak = int(
-            Path(f"/proc/{sidecar.process.pid}/status").read_text().split("VmHWM:")[1].split()[0]
-        )
-        results.check("the sidecar's peak memory, MiB", peak / 1024, at_most=150)
+        results.check("the sidecar's peak memory, MiB", peak_memory(sidecar), at_most=150)
 
 
-def from_minio(results, scratch):
+@contextmanager
+def minio_under_tls(scratch):
+    """Gives a bucket that has the model `large`, and the variables that lead to it."""
     authority = trustme.CA()
     certificate = authority.issue_cert("127.0.0.1")
     (certs := scratch / "s3" / "certs").mkdir(parents=True)
@@ -137,7 +141,12 @@ def from_minio(results, scratch):
             file.writelines(block for _ in range(1024))
         server.client.upload_file(scratch / "upload", bucket.name, "models/large/1/0.bin")
         (scratch / "upload").unlink()
-        env = {"AWS_ENDPOINT_URL": server.url, "AWS_CA_BUNDLE": bundle}
+        yield bucket, {"AWS_ENDPOINT_URL": server.url, "AWS_CA_BUNDLE": bundle}
+
+
+def from_minio(results, scratch):
+    with ExitStack() as stack:
+        bucket, env = stack.enter_context(minio_under_tls(scratch))
         sidecar = stack.enter_context(serving(f"{bucket.name}/models", scratch, env))
         fetch = stack.enter_context(peers(bucket.name, scratch, env))
 
@@ -154,6 +163,26 @@ def from_minio(results, scratch):
             files["0"] = content("changed", MiB)
         what = "new version, 1 of 100 MiB changed"
         results.compare(what, fetched[1], {"its cold load": fetched[0]}, "MiB", at_most=0.01)
+
+
+@contextmanager
+def one_round(scratch, _):
+    """For against.py."""
+
+    def measure(code):
+        with serving(BUCKET, scratch, code.env | {"AWS_ENDPOINT_URL": store}) as sidecar:
+            for shape in "encoder", "many":  # These open its connections and start its threads.
+                miss(sidecar, shape)
+            figures = {(what, "s"): miss(sidecar, shape) for shape, (what, _) in RACES.items()}
+            figures["3,000 files of 64 KiB", "s"] = miss(sidecar, "many-x10")
+            figures["2 MiB during a 1 GiB fetch", "s"] = miss_beside_a_large_fetch(sidecar)
+            figures["the sidecar's peak memory", "MiB"] = peak_memory(sidecar)
+        with serving(f"{bucket.name}/models", scratch, code.env | tls) as sidecar:
+            sidecar.client.models(all=True)  # This makes its client.
+            return figures | {("1 GiB from MinIO under TLS", "s"): miss(sidecar, "large")}
+
+    with far_store(KEYS) as store, minio_under_tls(scratch) as (bucket, tls):
+        yield measure
 
 
 if __name__ == "__main__":

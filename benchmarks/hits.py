@@ -5,7 +5,7 @@ import sys
 import tempfile
 import threading
 import timeit
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -31,6 +31,24 @@ app = web.Application()
 app.router.add_post("/v1/models/{name}/load", empty)
 web.run_app(app, host="127.0.0.1", port=int(sys.argv[1]), access_log=None, print=None)
 """
+TIME_HITS = f"""
+import sys, timeit
+from modelshelf import Predictor
+
+with Predictor(sidecar=sys.argv[1], loader=lambda path: lambda input: input) as predictor:
+    names = dict(f=predictor.predict)
+    print(min(timeit.repeat('f("m", None)', globals=names, number={CALLS}, repeat=5)) / {CALLS})
+"""
+IMPORT = "from modelshelf import Predictor"
+
+
+def hit_rate(port):
+    return requests_a_second(f"http://127.0.0.1:{port}/v1/models/m/load", "{}")
+
+
+def import_seconds(statement, env):
+    code = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
+    return float(subprocess.check_output([sys.executable, "-c", code], env=environment(env)))
 
 
 def in_memory(results, sidecar):
@@ -49,15 +67,12 @@ def in_memory(results, sidecar):
 
 
 def on_disk(results, sidecar):
-    def rate(port):
-        return requests_a_second(f"http://127.0.0.1:{port}/v1/models/m/load", "{}")
-
     with subprocess.Popen([sys.executable, "-c", EMPTY_SERVER, str(port := free_port())]) as empty:
         try:
             until(lambda: accepts(port))
             ways = {
-                "ours": partial(rate, sidecar.port),
-                "empty aiohttp handler": partial(rate, port),
+                "ours": partial(hit_rate, sidecar.port),
+                "empty aiohttp handler": partial(hit_rate, port),
             }
             rates = alternate(ways, ROUNDS)
         finally:
@@ -67,15 +82,34 @@ def on_disk(results, sidecar):
 
 def importing(results, scratch):
     # Both from compiled files, as after an install.
-    env = environment({"PYTHONDONTWRITEBYTECODE": None, "PYTHONPYCACHEPREFIX": scratch / "pyc"})
-
-    def took(statement):
-        code = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
-        return float(subprocess.check_output([sys.executable, "-c", code], env=env))
-
-    ways = {"ours": "from modelshelf import Predictor", "import boto3": "import boto3"}
+    env = {"PYTHONDONTWRITEBYTECODE": None, "PYTHONPYCACHEPREFIX": scratch / "pyc"}
+    took = partial(import_seconds, env=env)
+    ways = {"ours": IMPORT, "import boto3": "import boto3"}
     times = alternate({name: partial(took, way) for name, way in ways.items()}, 3 * ROUNDS)
     results.compare("importing Predictor", times.pop("ours"), times, "ms", at_most=0.5)
+
+
+@contextmanager
+def one_round(scratch, _):
+    """For against.py."""
+
+    def measure(code):
+        cache = Path(tempfile.mkdtemp(dir=scratch), "cache")
+        env = code.env | {"AWS_ENDPOINT_URL": store}
+        sidecar = Sidecar(["--models", f"s3://{BUCKET}"], cache, env).start()
+        try:
+            command = [sys.executable, "-c", TIME_HITS, sidecar.url]
+            per_call = float(subprocess.check_output(command, env=environment(code.env)))
+            return {
+                ("predict on a loaded model", "µs"): per_call,
+                ("disk hits over HTTP", "a second"): hit_rate(sidecar.port),
+                ("importing Predictor", "ms"): min(import_seconds(IMPORT, env) for _ in range(5)),
+            }
+        finally:
+            sidecar.stop()
+
+    with far_store({"m/1/w": 1000}) as store:
+        yield measure
 
 
 if __name__ == "__main__":

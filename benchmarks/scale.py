@@ -1,14 +1,16 @@
 """A sidecar with 20,000 of 100,000 models cached, beside one with 200."""
 
+import copy
 import http.client
 import itertools
 import os
 import random
 import statistics
+import subprocess
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -39,11 +41,19 @@ class Filled:
         self.sidecar = sidecar = Sidecar(flags, folder / f"cache{count}", store).start()
         with ThreadPoolExecutor(8) as threads:
             list(threads.map(sidecar.path, map(name, range(count))))
-        self._await_quiet()
+        self.await_quiet()
         used = sidecar.client.stats()["disk"]["used"]
         sidecar.process.terminate()
         sidecar.process.wait()
         sidecar.start("--disk-budget", used + 4 * KiB)
+
+    def copied(self, cache, env):
+        """Another of the same, which is not running yet. Filling it anew would take minutes."""
+        subprocess.run(["cp", "-a", self.sidecar.cache, cache], check=True)
+        twin = copy.copy(self)
+        twin.sidecar = Sidecar(self.sidecar.flags, cache, env)
+        twin._next = itertools.count(self.count)
+        return twin
 
     def hit(self):
         """The median of some, on models from all over the cache."""
@@ -71,6 +81,9 @@ class Filled:
         assert stats["models"] >= self.count - 10
         return time.perf_counter() - began
 
+    def memory(self):
+        return psutil.Process(self.sidecar.process.pid).memory_info().rss / MiB
+
     def walk(self):
         def stat_all():
             for parent, folders, files in os.walk(self.sidecar.cache):
@@ -92,7 +105,7 @@ class Filled:
     def _connect(self):
         return http.client.HTTPConnection("127.0.0.1", self.sidecar.port)
 
-    def _await_quiet(self):
+    def await_quiet(self):
         def is_quiet():
             return psutil.Process(self.sidecar.process.pid).cpu_percent(1) < 10
 
@@ -116,8 +129,8 @@ def survey(url):
     return took
 
 
-def watch(url):
-    """A scrape and the page, for 20 s. Returns the seconds that each answer took."""
+def watch(url, duration=20):
+    """A scrape and the page, four times a second. Returns the seconds that each answer took."""
     link, times = http.client.HTTPConnection(url.removeprefix("http://")), {}
 
     def get(target):
@@ -125,11 +138,19 @@ def watch(url):
         (response := link.getresponse()).read()
         assert response.status == 200
 
-    for _ in range(80):
+    for _ in range(4 * duration):
         for target in "/metrics", "/v1/overview?search=99":
             times.setdefault(target, []).append(seconds(partial(get, target)))
         time.sleep(0.25)
     return times
+
+
+def slowest_percent(times):
+    return statistics.quantiles(times, n=100)[-1]
+
+
+def all_keys():
+    return {f"{name(n)}/1/{file}": size for n in range(MODELS) for file, size in FILES.items()}
 
 
 def measure(results, few, tenth, many):
@@ -146,27 +167,60 @@ def measure(results, few, tenth, many):
     waits, listing = many.hits_during(survey)
     print(f"\nlisting {MANY:,} models takes {listing:.2f} s")
     results.check("  over a tenth as many", listing / tenth.hits_during(survey)[1], at_most=15)
-    slow = statistics.quantiles(waits, n=100)[-1]
+    slow = slowest_percent(waits)
     results.check("hits during stats and listings, 99th percentile in ms", slow * 1e3, at_most=20)
     results.check("  the slowest, in ms", max(waits) * 1e3, at_most=100)
     waits, answers = many.hits_during(watch)
     for target, times in answers.items():
         print(f"{target} takes {spread(times, 'ms')}")
-    slow = statistics.quantiles(waits, n=100)[-1]
+    slow = slowest_percent(waits)
     results.check("hits during scrapes and the page, 99th percentile in ms", slow * 1e3, at_most=20)
     results.check("  the slowest, in ms", max(waits) * 1e3, at_most=100)
-    memory = psutil.Process(many.sidecar.process.pid).memory_info().rss / MiB
-    results.check("the sidecar's memory after all that, MiB", memory, at_most=250)
+    results.check("the sidecar's memory after all that, MiB", many.memory(), at_most=250)
+
+
+@contextmanager
+def one_round(scratch, earlier):
+    """For against.py. The earlier code fills a folder, and each gets a copy."""
+
+    def measure(code):
+        if code not in copies:
+            copies[code] = filled.copied(scratch / f"copy{len(copies)}", code.env | env)
+        many = copies[code]
+        os.sync()
+        try:
+            many.sidecar.start()
+            figures = {(f"restart, {MANY:,} cached", "s"): many.restart()}
+            many.await_quiet()
+            figures["hit", "ms"] = statistics.median(many.hit() for _ in range(3))
+            figures["evicting miss", "ms"] = statistics.median(
+                many.evicting_miss() for _ in range(3)
+            )
+            waits, figures["listing all that are cached", "s"] = many.hits_during(survey)
+            figures["hits during stats and listings, 99th percentile", "ms"] = slowest_percent(
+                waits
+            )
+            waits, answers = many.hits_during(partial(watch, duration=3))
+            figures |= {(target, "ms"): statistics.median(answers[target]) for target in answers}
+            figures["hits during those two, 99th percentile", "ms"] = slowest_percent(waits)
+            return figures | {("the sidecar's memory after all that", "MiB"): many.memory()}
+        finally:
+            many.sidecar.stop()
+
+    with far_store(all_keys(), delay=0) as store:
+        env, copies = {"AWS_ENDPOINT_URL": store}, {}
+        filled = Filled(MANY, scratch, earlier.env | env)
+        filled.sidecar.stop()
+        yield measure
 
 
 if __name__ == "__main__":
     isolate_environment()
     outcome = Results("scale")
-    keys = {f"{name(n)}/1/{file}": size for n in range(MODELS) for file, size in FILES.items()}
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         # With no delay, which would hide what the number of models costs.
-        env = {"AWS_ENDPOINT_URL": stack.enter_context(far_store(keys, delay=0))}
+        env = {"AWS_ENDPOINT_URL": stack.enter_context(far_store(all_keys(), delay=0))}
         caches = []
         for size in (FEW, MANY // 10, MANY):
             caches.append(Filled(size, scratch, env))
