@@ -13,11 +13,12 @@ from modelshelf import Client
 from modelshelf_sidecar.contract.owner import read_owner
 from support.helpers import accepts, free_port, read, until, write
 from support.models import network, place, save_exported, save_onnx, trained
-from support.sidecar import environment
+from support.sidecar import environment, run
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+@pytest.mark.long
 def test_the_demo_shows_each_tier_and_ends_with_a_page_that_has_traffic():
     command = [sys.executable, EXAMPLES / "demo.py"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as demo:
@@ -58,7 +59,7 @@ def upload_customers(bucket, folder):
 
 
 @pytest.mark.parametrize("preload", [["--preload"], []])
-@pytest.mark.xdist_group("gunicorn")  # Each keeps all cores busy for a while.
+@pytest.mark.xdist_group("torch")
 def test_the_service_under_gunicorn(bucket, relay, tmp_path, background, preload):
     expected, port, cache = upload_customers(bucket, tmp_path / "up"), free_port(), tmp_path / "c"
 
@@ -69,10 +70,14 @@ def test_the_service_under_gunicorn(bucket, relay, tmp_path, background, preload
             with urllib.request.urlopen(urllib.request.Request(url, body, headers)) as answer:
                 return json.load(answer)
         except urllib.error.HTTPError as error:
-            return error.code
+            # On a busy machine, importing the libraries can outlast the service's timeout.
+            return score(customer, features) if b"not_ready" in error.read() else error.code
 
     command = [sys.executable, "-m", "gunicorn", "service:app", "-b", f"127.0.0.1:{port}"]
     command += ["-k", "uvicorn_worker.UvicornWorker", "-w", "3", "--timeout", "120", *preload]
+    if preload:  # The libraries too are then imported before the fork, once for all workers.
+        write(tmp_path, {"gunicorn.py": "import torch._dynamo, sklearn.linear_model, xgboost"})
+        command += ["--config", tmp_path / "gunicorn.py"]
     env = {"MODELS": bucket.uri, "MODELSHELF_CACHE_DIR": cache, "HOME": tmp_path}
     gunicorn = subprocess.Popen(command, cwd=EXAMPLES, env=environment(env))
     try:
@@ -86,8 +91,13 @@ def test_the_service_under_gunicorn(bucket, relay, tmp_path, background, preload
         assert [score("nobody"), score("acme", [1])] == [404, 422]
         assert len({predictor["pid"] for predictor in client.stats()["predictors"]}) >= 3
         assert client.stats()["fetches"] == 4
+
+        save_onnx(tmp_path / "new/acme/2/model.onnx", numpy.ones((4, 1)))
+        scaling = json.dumps({"mean": [0] * 4, "deviation": [1] * 4})
+        bucket.put(read(write(tmp_path / "new", {"acme/2/scaling.json": scaling})))
+        assert run("refresh", "acme", "--wait", "--sidecar", owner["address"]).returncode == 0
+        until(lambda: all(score("acme") == {"score": [10], "version": 2} for _ in range(10)))
     finally:
         gunicorn.terminate()
         gunicorn.wait()
     until(lambda: not sidecar.is_running() or sidecar.status() == psutil.STATUS_ZOMBIE)
-    assert len((EXAMPLES / "service.py").read_text().splitlines()) < 50

@@ -180,17 +180,36 @@ class TestPromise3APathIsWhole:
         assert (sidecar.cached(), sidecar.leftovers()) == (set(), [])
         assert read(sidecar.path("m")) == self.FILES
 
-    def test_after_kills_at_any_moment(self, sidecar, background):
-        began = time.monotonic()
-        sidecar.path("m")
-        took = time.monotonic() - began
-        for share in (0.2, 0.5, 0.8, 1.0):
-            background(lambda: (sidecar.client.evict("m"), sidecar.load("m")))
-            time.sleep(took * share)
-            sidecar.crash_and_restart()
-
-            assert sidecar.leftovers() == []
+    def test_after_kills_at_any_moment(self, sidecar, relay, background):
+        def crash_and_fetch():
+            sidecar.kill()
+            relay.fault = lambda request: None
+            assert sidecar.start().leftovers() == []
             assert read(sidecar.path("m")) == self.FILES
+            sidecar.checked("m")
+            sidecar.client.evict("m")
+
+        sidecar.path("m")
+        reads = {(request.key, request.start) for request in relay.reads()}
+        assert len(reads) >= 4
+        crash_and_fetch()
+
+        for held in sorted(reads):  # The fetch cannot end while one of its reads is held.
+            gate = relay.gate(lambda r, held=held: r.is_read and (r.key, r.start) == held)
+            loading = background(sidecar.load, "m")
+            gate.wait()
+            assert not loading.done()
+            assert sidecar.client.stats()["disk"]["reserved"] > 7 * MiB
+            crash_and_fetch()
+
+        for pause in (0, 0.005, 0.01, 0.02):  # These race its last write and its publishing.
+            gate = relay.gate_reads("m/1/sub/small")
+            background(sidecar.load, "m")
+            gate.wait()
+            until(lambda: sidecar.status("m")["fetches"][0]["fetched"] >= 7 * MiB)
+            gate.open()
+            time.sleep(pause)
+            crash_and_fetch()
 
     def test_when_bodies_are_cut_and_requests_fail(self, sidecar, relay):
         chance = random.Random(3)
@@ -296,10 +315,10 @@ class TestPromise4InUseIsSafe:
 
     def test_a_timed_lease_outlives_the_sidecar_and_then_expires(self, room_for_one):
         sidecar = room_for_one
-        lease = sidecar.load("a", lease_seconds=5).json["lease"]
+        lease = sidecar.load("a", lease_seconds=600).json["lease"]
         route = f"/v1/leases/{lease['id']}"
-        renewed = sidecar.ask("PUT", route, {"lease_seconds": 600}).json
-        assert renewed["expires"] > lease["expires"] + 590
+        renewed = sidecar.ask("PUT", route, {"lease_seconds": 3600}).json
+        assert renewed["expires"] >= lease["expires"] + 3000 - 0.001  # It is kept in whole ms.
 
         sidecar.crash_and_restart()
         assert sidecar.load("b", timeout=0.6).refusal == (503, "not_ready")
