@@ -44,6 +44,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     isolate_environment()
     os.environ["OMP_WAIT_POLICY"] = "passive"  # Idle threads of torch would spin on the cores.
+    gc.set_threshold(20_000)  # At the usual 700, collections are a tenth of importing torch.
     forks.note_environment()
     if not hasattr(config, "workerinput"):
         # Under PYTHONDONTWRITEBYTECODE, every process would otherwise compile our code anew.
@@ -77,7 +78,7 @@ def pytest_collection_modifyitems(config, items):
         return True
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
-    items[:] = filter(wanted, items)
+    items[:] = sorted(filter(wanted, items), key=lambda item: not item.get_closest_marker("long"))
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,6 @@ def rows(result):
     return [line.split() for line in result.stdout.splitlines()]
 
 
-@pytest.mark.not_forked
 def test_for_people(cli, bucket):
     bucket.put({"m/1/model.onnx": "old", "m/2/model.onnx": "onnx", "[bold]/notes.txt": "?"})
 

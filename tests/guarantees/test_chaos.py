@@ -76,6 +76,7 @@ class Callers:
         return subprocess.Popen(command, cwd=Path(__file__).parents[1], env=environment({}))
 
 
+@pytest.mark.long
 @pytest.mark.timeout(0)
 def test_no_caller_notices(serve, bucket, relay, tmp_path, pytestconfig, request):
     chance = random.Random(pytestconfig.option.seed)
@@ -86,7 +87,7 @@ def test_no_caller_notices(serve, bucket, relay, tmp_path, pytestconfig, request
     callers = Callers(sidecar.url, tmp_path / "callers.log")
     request.addfinalizer(callers.stop)
     until(lambda: len(callers.noted("answer")) >= CALLERS * len(BUSY))
-    kills, fullest = Counter(), 0
+    kills, fullest, start_seconds = Counter(), 0, 0.1
 
     while kills.total() < pytestconfig.option.kills:
         weather.kind = chance.choice(["fair"] * 3 + ["rough"] * 5 + ["down", "denying"])
@@ -103,10 +104,12 @@ def test_no_caller_notices(serve, bucket, relay, tmp_path, pytestconfig, request
             fullest = max(fullest, allocated(sidecar.cache))
             if chance.random() < 0.2:
                 sidecar.launch()
-                time.sleep(chance.uniform(0.3, 0.9))
+                time.sleep(chance.uniform(0.3, 1) * start_seconds)
                 sidecar.kill()
                 kills["starting sidecar"] += 1
+            began = time.monotonic()
             sidecar.start()
+            start_seconds = time.monotonic() - began
         kills[victim] += 1
         assert fullest <= BUDGET
 

@@ -12,7 +12,10 @@ from modelshelf import BadRequest, InvalidModel, ModelTooLarge, Predictor, runti
 from support.helpers import MiB, write
 from support.models import network, place, save_exported, save_onnx, trained
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*torch.jit"),
+    pytest.mark.xdist_group("torch"),  # Only one worker then has to import the libraries.
+]
 
 ROWS = [[1, 2, 3, 4], [0, -1, 2, 1], [5, 0, 0, 0]]
 WEIGHTS = numpy.arange(8.0).reshape(4, 2)

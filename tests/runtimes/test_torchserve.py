@@ -63,7 +63,12 @@ def archived(folder, number, form="default"):
 ON_THE_SERVER = [pytest.mark.outside, pytest.mark.xdist_group("torchserve")]
 
 
-@pytest.fixture(params=["in process", pytest.param("served", marks=ON_THE_SERVER)])
+@pytest.fixture(
+    params=[
+        pytest.param("in process", marks=pytest.mark.xdist_group("torch")),
+        pytest.param("served", marks=ON_THE_SERVER),
+    ]
+)
 def predictor_for(request, serve, attach, drive):
     def make(models, **options):
         from modelshelf.servers import TorchServeHandlers

@@ -7,6 +7,8 @@ import pytest
 from modelshelf import BadRequest, InvalidModel, Predictor
 from support.helpers import fingerprint, read, write
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 TEXT = "What a film!"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 

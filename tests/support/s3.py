@@ -1,20 +1,23 @@
 """S3 servers as processes on loopback: MinIO, which checks signatures, and moto, which does not."""
 
+import http.client
 import os
 import subprocess
 import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import boto3
 import botocore.exceptions
+import msgspec
 from botocore.config import Config
 
 from .helpers import accepts, free_port, until
 
 KEY, SECRET = "testkey", "testsecret"
+_MANY = 50  # So many files go to moto in one request, and have an ETag but no other checksum.
 
 
 def isolate_environment():
@@ -40,13 +43,13 @@ def isolate_environment():
 
 class S3Server:
     def __init__(self, folder, minio=None, ca_bundle=None):
-        self.folder, self._minio, self._ca_bundle = folder, minio, ca_bundle
+        self.folder, self.minio, self._ca_bundle = folder, minio, ca_bundle
         self.port = free_port()
         self.url = f"{'https' if ca_bundle else 'http'}://127.0.0.1:{self.port}"
 
     def start(self, secret=SECRET):
-        if self._minio:
-            command = [self._minio, "server", self.folder / "data", "--quiet"]
+        if self.minio:
+            command = [self.minio, "server", self.folder / "data", "--quiet"]
             command += ["--address", f"127.0.0.1:{self.port}", "--certs-dir", self.folder / "certs"]
         else:
             command = [sys.executable, "-P", Path(__file__).with_name("moto_s3.py"), str(self.port)]
@@ -97,8 +100,17 @@ class Bucket:
                 Bucket=self.name, Key=f"models/{key}", Body=files[key], **options
             )
 
-        with ThreadPoolExecutor(4) as threads:
-            list(threads.map(put_one, files))
+        if len(files) >= _MANY and not options and not self._server.minio:
+            self._put_many(files)
+        else:
+            with ThreadPoolExecutor(4) as threads:
+                list(threads.map(put_one, files))
+
+    def _put_many(self, files):
+        body = msgspec.msgpack.encode({f"models/{key}": data for key, data in files.items()})
+        with closing(http.client.HTTPConnection("127.0.0.1", self._server.port)) as connection:
+            connection.request("POST", f"/-/put-many/{self.name}", body)
+            assert connection.getresponse().status == 200
 
     def put_in_parts(self, key, parts, **options):
         client, place = self._server.client, {"Bucket": self.name, "Key": f"models/{key}"}

@@ -1,5 +1,6 @@
 """A process that has imported all of `modelshelf`, and forks to run it. See support/forks.py."""
 
+import atexit
 import functools
 import gc
 import importlib
@@ -9,20 +10,22 @@ import pkgutil
 import socket
 import sys
 
+import boto3
 import botocore.loaders
 import botocore.session
 
-import modelshelf_sidecar
-from modelshelf.cli import main
+exit_code = [1]  # as after an exception that nothing catches
 
 
 def warm_up():
-    for module in pkgutil.walk_packages(modelshelf_sidecar.__path__, "modelshelf_sidecar."):
+    package = importlib.import_module("modelshelf_sidecar")
+    for module in pkgutil.walk_packages(package.__path__, "modelshelf_sidecar."):
         importlib.import_module(module.name)
     # Reading boto's description of S3 is most of what a client costs. The client is not kept.
-    load = functools.cache(botocore.loaders.JSONFileLoader().load_file)
-    botocore.loaders.JSONFileLoader.load_file = staticmethod(load)
-    botocore.session.Session().create_client("s3").close()
+    botocore.loaders.create_loader = functools.cache(botocore.loaders.create_loader)
+    session = botocore.session.Session()
+    session.register_component("data_loader", botocore.loaders.create_loader())
+    boto3.Session(botocore_session=session).client("s3").close()
     gc.collect()
     gc.freeze()  # A collection in a fork would copy every page that it goes through.
 
@@ -59,9 +62,21 @@ def become(request, streams):
     sys.argv = request["command"]
 
 
+def leave():
+    """Python has waited for threads and run the other exit hooks. Freeing each module is slow."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(exit_code[0])
+
+
 if __name__ == "__main__":
+    atexit.register(leave)  # The first to be registered is the last to run.
+    main = importlib.import_module("modelshelf.cli").main
     warm_up()
     with socket.socket(fileno=os.dup(0)) as tests:
         wanted = fork_on_request(tests)
     become(*wanted)
-    main()
+    try:
+        exit_code[0] = main() or 0
+    except SystemExit as end:
+        exit_code[0] = end.code or 0

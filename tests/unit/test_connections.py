@@ -1,5 +1,6 @@
 """The reader of HTTP answers and the signer, which replace library code on the path of a fetch."""
 
+import functools
 import socket
 import sys
 import threading
@@ -131,7 +132,9 @@ def presign(request):
             patch.setattr(
                 f"{signer}.get_current_datetime", lambda **_: datetime(2025, 6, 1, tzinfo=UTC)
             )
-        yield lambda key: client.generate_presigned_url("get_object", {"Bucket": "b-1", "Key": key})
+        yield functools.cache(  # Each Pattern begins by asking for the same keys.
+            lambda key: client.generate_presigned_url("get_object", {"Bucket": "b-1", "Key": key})
+        )
 
 
 @seeded

@@ -55,20 +55,36 @@ json_values = st.recursive(
 )
 
 
+@pytest.fixture(scope="module")
+def texts():
+    """Making a text costs far more than parsing it, so all the parsers of settings share these."""
+    made = []
+
+    @settings(seeded, max_examples=1200)
+    @given(settings_text)
+    def make(text):
+        made.append(text)
+
+    make()
+    return made
+
+
+@pytest.mark.xdist_group("texts")
 @pytest.mark.parametrize("option", OPTIONS + GATEWAY_OPTIONS, ids=lambda option: option.key)
-@seeded
-@given(text=settings_text)
-def test_each_setting(option, text):
-    with suppress(ModelShelfError):
-        assert option.parse([text] if option.repeated else text, Path()) is not None
+def test_each_setting(option, texts):
+    for text in texts:
+        print(ascii(text))  # A failure's output ends with its text.
+        with suppress(ModelShelfError):
+            assert option.parse([text] if option.repeated else text, Path()) is not None
 
 
+@pytest.mark.xdist_group("texts")
 @pytest.mark.parametrize("parse", [parse_name, parse_version, parse_token])
-@seeded
-@given(text=settings_text)
-def test_names_versions_and_tokens(parse, text):
-    with suppress(ModelShelfError):
-        assert parse(parse(text)) == parse(text)
+def test_names_versions_and_tokens(parse, texts):
+    for text in texts:
+        print(ascii(text))
+        with suppress(ModelShelfError):
+            assert parse(parse(text)) == parse(text)
 
 
 @seeded
@@ -148,6 +164,7 @@ def test_a_trace(tmp_path, text):
         assert replay(requests, max(budgets_for_curve(requests)), replicas=1)["too_large"] == 0
 
 
+@pytest.mark.long
 def test_schemathesis_gets_no_500_and_no_answer_outside_the_spec(sidecar, bucket, tmp_path):
     bucket.put({"m/1/w": "w", "0/1/w": "w"})
     command = [Path(sys.executable).with_name("schemathesis")]
