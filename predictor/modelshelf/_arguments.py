@@ -1,4 +1,4 @@
-"""Checks a Predictor's arguments, and makes the parts that depend on which were given."""
+"""Checks a Predictor's arguments, and turns them into its configuration and its transport."""
 
 import os
 from collections.abc import Callable
@@ -8,24 +8,51 @@ from typing import Any
 from modelshelf_sidecar.contract.errors import BadRequest
 from modelshelf_sidecar.contract.sizes import parse_size
 
+from ._models.config import Config, Timing
 from ._sidecar.sources import Models, source_flags
 from ._sidecar.transport import Transport
+from .runtimes._base import Batching
 from .runtimes._interface import InProcess, Runtime
+from .runtimes._options import Options
 
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_BATCH_DELAY = 0.005
 _MAX_BATCH_DELAY = 30
 
 
-def transport(
-    sidecar: str | Transport | None,
+def make_config(
+    *,
+    memory_budget: str | int | None = None,
+    loader: Callable[[Path], Any] | None = None,
+    runtime: Runtime | None = None,
+    unloader: Callable[[Any], object] | None = None,
+    size_of: Callable[[Any], int] | None = None,
+    device: str = "cpu",
+    trust_code: bool = False,
+    max_batch_size: int | None = None,
+    max_batch_delay: float | None = None,
+    after_import: Callable[[], None] | None = None,
+    timing: Timing | None = None,
+) -> Config:
+    """All but the last two are the Predictor's public arguments."""
+    _check_functions(loader=loader, unloader=unloader, size_of=size_of)
+    options = Options(device, trust_code, must_outlast_overwrite=True, after_import=after_import)
+    budget = None if memory_budget is None else parse_size(memory_budget)
+    runtime = _runtime(runtime, loader)
+    if runtime._is_remote:  # It has the server's memory to itself, and shares with no predictor.
+        budget = budget or parse_size("50%")
+    batching = _batching(max_batch_size, max_batch_delay)
+    return Config(runtime, options, budget, unloader, size_of, batching, timing or Timing())
+
+
+def make_transport(
+    sidecar: str | None,
     token: str | None,
     models: Models | None,
     disk_budget: str | int | None,
     cache_dir: str | os.PathLike[str] | None,
 ) -> Transport:
-    if isinstance(sidecar, Transport):  # the gateway's
-        return sidecar
+    """With `models`, this starts a sidecar or joins the one that the cache folder has."""
     if models is None:
         if (disk_budget, cache_dir) != (None, None):
             raise BadRequest(
@@ -40,7 +67,7 @@ def transport(
     return EmbeddedTransport(source_flags(models), cache_dir, budget)
 
 
-def batching(size: int | None, delay: float | None) -> tuple[int, float] | None:
+def _batching(size: int | None, delay: float | None) -> Batching | None:
     if size is None and delay is None:
         return None
     size = DEFAULT_BATCH_SIZE if size is None else size
@@ -52,10 +79,10 @@ def batching(size: int | None, delay: float | None) -> tuple[int, float] | None:
             f"max_batch_delay={delay!r:.40} must be from 0 to {_MAX_BATCH_DELAY} seconds: "
             "100 ms is 0.1"
         )
-    return size, delay
+    return Batching(size, delay)
 
 
-def runtime(given: object, loader: Callable[[Path], Any] | None) -> Runtime:
+def _runtime(given: object, loader: Callable[[Path], Any] | None) -> Runtime:
     if given is None:
         return InProcess(loader)
     if not isinstance(given, Runtime):
@@ -68,7 +95,7 @@ def runtime(given: object, loader: Callable[[Path], Any] | None) -> Runtime:
     return given
 
 
-def check_functions(**functions: object) -> None:
+def _check_functions(**functions: object) -> None:
     for name, function in functions.items():
         if function is not None and not callable(function):
             raise BadRequest(f"{name}= takes a function, not a {type(function).__name__}")

@@ -78,7 +78,7 @@ def test_with_a_running_sidecar_and_one_token(serve, gateway, models, tmp_path):
     sidecar.stop()
     assert served.post("/predictions/one", "[0]", signed).json == [1]
     assert served.get("/v2/models/one/ready", signed).status == 200
-    missed = served.post("/predictions/two", "[0]", signed)
+    missed = served.get("/v2/models/two/ready", signed)
     assert (missed.status, missed.headers["Retry-After"]) == (503, "1")
 
 

@@ -1,6 +1,5 @@
 import json
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -143,11 +142,11 @@ def test_a_pipeline_behind_the_gateway(gateway, tmp_path):
 
 
 def test_no_caller_of_the_gateway_has_a_pipeline_open_a_path_or_an_address():
-    from modelshelf.runtimes._transformers import from_a_stranger
+    from modelshelf._protocols.payloads import without_paths
 
     for task in "image-classification", "automatic-speech-recognition", "image-text-to-text":
         for input in "photo.png", [["http://127.0.0.1:9/a"]], [{"url": "a"}], ("a", "b"):
             with pytest.raises(BadRequest, match="no path or address"):
-                from_a_stranger(SimpleNamespace(task=task), input)
-    sent = from_a_stranger(SimpleNamespace(task="object-detection"), [b"\xff"])
+                without_paths(task, input)
+    sent = without_paths("object-detection", [b"\xff"])
     assert sent == ["data:image/*;base64,/w=="]

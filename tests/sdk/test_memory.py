@@ -2,7 +2,6 @@
 
 import gc
 import threading
-import time
 import weakref
 from itertools import accumulate
 
@@ -10,9 +9,9 @@ import psutil
 import pytest
 
 from modelshelf import CacheFull, InvalidModel, ModelNotReady, ModelTooLarge, Predictor
-from modelshelf._models import cache as _memory
 from modelshelf._models.budget import container_capacity
-from modelshelf._models.meter import Gauge
+from modelshelf._models.meter import MemoryMeter
+from modelshelf._models.scheduler import Stage
 from support.helpers import MiB, until, write
 
 
@@ -44,19 +43,20 @@ def log():
 
 
 @pytest.fixture
-def make(local, log):
-    made = []
-
+def make(local, log, timed):
     def load(path):
         log.append(f"+{path.parent.name}")
         return Model(path)
 
-    def make_one(**options):
+    def make_one(preload=(), timing=None, **options):
         usual = {"memory_budget": 30, "loader": load, "size_of": lambda model: model.size}
         usual["unloader"] = lambda model: log.append(f"-{model.name}")
-        made.append(Predictor(sidecar=local.url, **usual | options))
-        return made[-1]
+        if preload:
+            made.append(Predictor(sidecar=local.url, preload=preload, **usual | options))
+            return made[-1]
+        return timed(local, timing, **usual | options)
 
+    made = []
     yield make_one
     for predictor in made:
         predictor.close()
@@ -93,9 +93,8 @@ def test_a_model_in_use_is_never_unloaded_and_a_newcomer_waits(make, log, backgr
         assert loaded(predictor) == ["a", "d"]
 
 
-def test_a_newcomer_does_not_wait_for_ever(make, monkeypatch):
-    monkeypatch.setattr(_memory, "ROOM_WAIT_SECONDS", 0.1)
-    predictor = make(memory_budget=10)
+def test_a_newcomer_does_not_wait_for_ever(make):
+    predictor = make(memory_budget=10, timing={"room": 0.1})
 
     with predictor.use("a"), pytest.raises(CacheFull, match="raise memory_budget"):
         predictor.load("b")
@@ -132,21 +131,25 @@ def test_many_threads_stay_within_the_budget_and_get_their_own_answers(make, log
 
 def test_loads_are_capped_in_number(make, models, background):
     write(models, {f"m{i}/1/size": "1" for i in range(9)})
-    running, go_on = [], threading.Event()
+    running, at_once, go_on = set(), [], threading.Event()
 
     def slow(path):
-        running.append(path)
+        running.add(path)
+        at_once.append(len(running))
         go_on.wait(60)
+        running.remove(path)
         return Model(path)
 
-    predictor = make(loader=slow)
+    def waiting():
+        return sum(turn.stage is Stage.WAITING for turn in predictor._manager._scheduler._turns)
+
+    predictor = make(loader=slow, timing={"stalled": 0, "overdue": 60})
     loads = [background(predictor.load, f"m{i}") for i in range(9)]
-    until(lambda: len(running) >= 4)
-    time.sleep(0.2)
-    assert len(running) == 4
+    until(lambda: (len(running), waiting()) == (4, 5))
 
     go_on.set()
     assert [load.result() for load in loads] == [None] * 9
+    assert max(at_once) == 4
 
 
 def test_loads_that_wait_for_room_stop_none_that_fits(make, models, background):
@@ -171,14 +174,16 @@ def test_loaders_may_load_other_models(make, models, background):
             predictor.load("a", timeout=20)
         return Model(path)
 
-    predictor = make(loader=load)
+    predictor = make(loader=load, timing={"stalled": 0.01})
 
     loads = [background(predictor.load, f"tuned{i}") for i in range(4)]
     assert [load.result() for load in loads] == [None] * 4
 
 
 def test_a_failure_is_remembered_with_backoff(make, log):
-    predictor, cause = make(), r"cannot load 'broken' version 1: ValueError: invalid literal"
+    now = [0]
+    predictor = make(timing={"clock": lambda: now[0]})
+    cause = r"cannot load 'broken' version 1: ValueError: invalid literal"
 
     def tries():
         with pytest.raises(InvalidModel, match=cause) as failed:
@@ -186,8 +191,10 @@ def test_a_failure_is_remembered_with_backoff(make, log):
         return log.count("+broken"), type(failed.value.__cause__)
 
     assert tries() == (1, ValueError)
-    assert max(tries()[0] for _ in range(20)) < 3
-    until(lambda: tries()[0] >= 2)
+    assert max(tries()[0] for _ in range(20)) == 1
+    for pause, count in (1, 2), (1, 2), (1, 3):
+        now[0] += pause
+        assert tries()[0] == count
     assert predictor.stats()["predictor"]["memory"]["used"] == 0
 
 
@@ -301,9 +308,9 @@ def test_four_workers_share_half_of_the_container(local, program, tmp_path):
 
     def join(worker):
         worker.do(f"""
-            import functools, pathlib, modelshelf._models.meter as gauge
+            import functools, pathlib, modelshelf._models.meter as meter
             root = pathlib.Path({str(tmp_path)!r})
-            gauge.container_capacity = functools.partial(gauge.container_capacity, root)
+            meter.container_capacity = functools.partial(meter.container_capacity, root)
             predictor = Predictor(sidecar={local.url!r}, loader=str, size_of=lambda model: 10)
             for name in "abcd":
                 predictor.load(name)
@@ -334,18 +341,18 @@ def test_four_workers_share_half_of_the_container(local, program, tmp_path):
 
 
 def test_collections_that_free_nothing_become_rare_until_one_does(monkeypatch):
-    gauge, used, garbage, collections = Gauge(), 10**9, 0, []
+    meter, used, garbage, collections = MemoryMeter(), 10**9, 0, []
 
     def collect():
         nonlocal used
         used -= garbage
         collections.append(unloads)
 
-    monkeypatch.setattr(gauge, "_in_use", lambda: used)
+    monkeypatch.setattr(meter, "_in_use", lambda: used)
     monkeypatch.setattr(gc, "collect", collect)
     for unloads in range(1, 35):
         garbage = 100 * (unloads > 25)
-        with gauge.unloading(100, 0, tolerance=100):
+        with meter.unloading(100, 0, tolerance=100):
             pass
 
     assert collections == [1, 3, 7, 15, 23, 31, 32, 33, 34]

@@ -1,4 +1,4 @@
-"""Gathers the calls on each model into batches, and gives every caller its own outcome."""
+"""Gathers the calls on each model into batches, and gives every caller its own answer."""
 
 import threading
 import time
@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from modelshelf_sidecar.contract.errors import InvalidModel, ModelNotReady
 
-from .._threads.future import Outcome
-from .._threads.pool import Workers
-from .cache import Resident
+from .._threads.fork import after_fork
+from .._threads.future import Future
+from .._threads.pool import ThreadPool
+from .cache import LoadedModel
 
 MAX_QUEUED = 2048  # for each model, or two batches if that is more
 _MODELS_AT_ONCE = 256
@@ -20,7 +21,7 @@ _MODELS_AT_ONCE = 256
 
 class _Item(NamedTuple):
     input: Any
-    outcome: Outcome[Any]
+    future: Future[Any]
     due: float
 
 
@@ -35,67 +36,69 @@ class Batcher:
 
     def __init__(self, run: Callable[[Any, list[Any]], Any]) -> None:
         self._run = run
-        self.after_fork()
+        self._threads = ThreadPool("batch", _MODELS_AT_ONCE)
+        self._reset()
+        after_fork(self, Batcher._reset)
 
-    def after_fork(self) -> None:
+    def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._queues: dict[Resident, _Queue] = {}
-        self._workers = Workers("batch", _MODELS_AT_ONCE)
+        self._queues: dict[LoadedModel, _Queue] = {}
 
-    def submit(self, resident: Resident, input: Any, timeout: float | None) -> Outcome[Any]:
-        assert resident.batching
-        size, usual_delay = resident.batching
+    def submit(self, loaded: LoadedModel, input: Any, timeout: float | None) -> Future[Any]:
+        assert loaded.description.batching
+        size, usual_delay = loaded.description.batching
         max_queued = max(MAX_QUEUED, 2 * size)
-        # A caller in a hurry must not time out on waiting for company.
+        # A short timeout must not pass while the call waits for its batch to fill.
         delay = usual_delay if timeout is None else min(usual_delay, timeout / 2)
-        item = _Item(input, Outcome(), time.monotonic() + delay)
+        item = _Item(input, Future(), time.monotonic() + delay)
         with self._lock:
-            if (queue := self._queues.get(resident)) is None:
+            if (queue := self._queues.get(loaded)) is None:
                 queue = _Queue(deque(), threading.Condition(self._lock))
-                self._workers.submit(partial(self._drain, resident, queue, size))
-                self._queues[resident] = queue
+                self._threads.start(partial(self._drain, loaded, queue, size))
+                self._queues[loaded] = queue
             if len(queue.items) >= max_queued:
-                queue.items = deque(i for i in queue.items if not i.outcome.cancelled)
+                queue.items = deque(i for i in queue.items if not i.future.cancelled)
             if len(queue.items) >= max_queued:
                 raise ModelNotReady(
-                    f"{max_queued} calls are waiting for {resident.lease.name!r} already: "
+                    f"{max_queued} calls are waiting for {loaded.files.name!r} already: "
                     "try again later, or send fewer at once"
                 )
             queue.items.append(item)
             if len(queue.items) == size or delay < usual_delay:
                 queue.filled.notify()
-        return item.outcome
+        return item.future
 
-    def _drain(self, resident: Resident, queue: _Queue, size: int) -> None:
+    def _drain(self, loaded: LoadedModel, queue: _Queue, size: int) -> None:
         while True:
             with self._lock:
                 if not queue.items:
-                    del self._queues[resident]
+                    del self._queues[loaded]
                     return
                 while len(queue.items) < size:
                     if (left := min(item.due for item in queue.items) - time.monotonic()) <= 0:
                         break
                     queue.filled.wait(left)
                 batch = [queue.items.popleft() for _ in range(min(len(queue.items), size))]
-            self._answer(resident, [i for i in batch if i.outcome.begin()])
+            self._answer(loaded, [i for i in batch if i.future.begin()])
 
-    def _answer(self, resident: Resident, batch: list[_Item]) -> None:
+    def _answer(self, loaded: LoadedModel, batch: list[_Item]) -> None:
         if not batch:
             return
         try:
-            outputs = self._run(resident.model, [item.input for item in batch])
-            outputs = _one_each(outputs, len(batch), resident.lease.name)
+            outputs = self._run(loaded.model, [item.input for item in batch])
+            outputs = _one_each(outputs, len(batch), loaded.files.name)
         except BaseException as error:
             if len(batch) == 1:
-                batch[0].outcome.fail(error)
+                batch[0].future.fail(error)
                 return
         else:
             for item, output in zip(batch, outputs, strict=True):
-                item.outcome.succeed(output)
+                item.future.succeed(output)
             return
-        # Out here, so that no caller's error has another's as its context.
-        self._answer(resident, batch[: len(batch) // 2])
-        self._answer(resident, batch[len(batch) // 2 :])
+        # Halving the batch finds the inputs that fail. This is outside the `except`, so that no
+        # caller's error has another's as its context.
+        self._answer(loaded, batch[: len(batch) // 2])
+        self._answer(loaded, batch[len(batch) // 2 :])
 
 
 def _one_each(outputs: Any, count: int, name: str) -> list[Any]:

@@ -4,7 +4,6 @@ import fcntl
 import os
 import secrets
 import tempfile
-import threading
 import weakref
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +11,9 @@ from typing import NamedTuple
 
 from modelshelf_sidecar.contract.errors import BadRequest
 from modelshelf_sidecar.contract.sizes import Size, format_size
+
+from .._threads.fork import after_fork
+from .._threads.locks import ForkSafeLock
 
 _PREFIX = "modelshelf-predictor-"
 
@@ -49,9 +51,10 @@ class Budget:
         self._shared = size is None
         self.bytes = self._whole = size.bytes_of(capacity.bytes) if size else capacity.bytes // 2
         self._prefix = f"{_PREFIX}{capacity.scope}-"
-        self._sharers, self._joining = 1, threading.Lock()
+        self._sharers, self._joining = 1, ForkSafeLock()
         self._leave: weakref.finalize[[int], Budget] | None = None
         self.claim()
+        after_fork(self, Budget._leave_in_child)
 
     def __str__(self) -> str:
         share = f" (a share among {self._sharers} predictors)" if self._sharers > 1 else ""
@@ -70,10 +73,9 @@ class Budget:
                 self._sharers = max(self._count(), 1)
                 self.bytes = self._whole // self._sharers
 
-    def after_fork(self) -> None:
+    def _leave_in_child(self) -> None:
         """A child claims a share when it first loads: a pool's idle workers should take none."""
-        self._joining = threading.Lock()
-        self._drop_membership()  # Only this copy of the descriptor: the parent's lock stays.
+        self._drop_membership()  # This closes only the child's descriptor, not the parent's.
 
     def close(self) -> None:
         self._shared = False

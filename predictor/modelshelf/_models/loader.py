@@ -1,13 +1,11 @@
-"""Loads one revision into memory: guesses its size, makes room, runs the loader, measures."""
+"""Runs the runtime's loader on one revision's files, and finds out how large the model is."""
 
-import sys
-import threading
-import time
 import traceback
-from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
 
 from modelshelf_sidecar.contract.errors import (
     CacheFull,
@@ -17,153 +15,149 @@ from modelshelf_sidecar.contract.errors import (
     ServerUnavailable,
 )
 from modelshelf_sidecar.contract.sizes import format_size
-from modelshelf_sidecar.shared.bounded import BoundedDict
 
-from .._sidecar.lease import Key, Lease
-from ..runtimes._base import Model
-from .cache import Memory, Resident
-from .meter import Gauge, Growth
-
-LOADS_AT_ONCE = 4
-
-
-class Recipe(NamedTuple):
-    """How a predictor makes a model of a lease."""
-
-    load: Callable[[Lease], Any]
-    size_of: Callable[[Any], int] | None
-    built_in: bool
-    batching: tuple[int, float] | None
-    max_models: int | None
+from .._sidecar.encoding import LOCALE_REMEDY, is_ascii_locale
+from .._sidecar.lease_tree import LeaseTree
+from .._threads.pool import outside_pool_limit
+from ..runtimes._base import describe
+from .cache import LoadedModel, MemoryCache
+from .config import Config
+from .meter import Growth, MemoryMeter
+from .scheduler import Estimate, LoadScheduler, Turn
+from .state import KeyState, RevisionState
+from .wait_graph import wait_graph
 
 
-class Admission:
-    def __init__(self, memory: Memory, gauge: Gauge, recipe: Recipe) -> None:
-        self._memory, self._gauge, self._recipe = memory, gauge, recipe
-        self._size_of = recipe.size_of
-        self._sizes: BoundedDict[tuple[str, str], int] = BoundedDict(10_000)  # by name and revision
-        self._refused: BoundedDict[tuple[str, str], int] = BoundedDict(10_000)
-        self._last = (1, 1)  # the files' bytes and the size of the last model that was measured
-        self.after_fork()
-
-    def after_fork(self) -> None:
-        self._slots = threading.Semaphore(
-            sys.maxsize if self._gauge.is_blind else LOADS_AT_ONCE  # A server has its own limit.
-        )
-        # Until they are reported: how long each load waited for its turn and room, and then took.
-        self.timings: deque[tuple[float, float]] = deque(maxlen=10_000)
-        self._loaders: set[int] = set()  # the threads that have a slot
-
-    def load(self, key: Key, lease: Lease, user: int, beside: Resident | None) -> Resident:
-        """`beside` is the model that it replaces, which stays until this one is ready."""
-        asked = time.monotonic()
-        while True:
-            with self._slots:
-                expected = self._expected_size(lease, beside)
-                if self._memory.reserve(expected):
-                    with self._memory.filling(expected) as admit:
-                        began = time.monotonic()
-                        resident = self._fitting(lease)
-                        self.timings.append((began - asked, time.monotonic() - began))
-                        resident.users.append(user)
-                        admit(key, resident)
-                    return resident
-            self._memory.wait_for_room(describe(lease), expected)  # Not in a slot: others may fit.
-
-    @contextmanager
-    def stepping_aside(self) -> Iterator[None]:
-        """A loader that waits for another model lends its slot, or they could wait for ever."""
-        if in_loader := threading.get_ident() in self._loaders:
-            self._slots.release()
-        try:
-            yield
-        finally:
-            if in_loader:
-                self._slots.acquire()
-
-    def _fitting(self, lease: Lease) -> Resident:
-        memory = self._memory
-        resident, growth = self._measured(lease)
-        # A library's first use takes memory of its own, so look again where that decides anything.
-        hidden = self._recipe.built_in and growth.with_imports > lease.bytes
-        if not self._size_of and (hidden or resident.size > memory.budget.bytes):
-            memory.discard(resident)
-            resident, _ = self._measured(lease)
-        if resident.size > memory.budget.bytes:
-            memory.discard(resident)
-            self._refused[lease.name, lease.revision] = resident.size
-            raise self._too_large(lease, resident.size)
-        return resident
-
-    def _expected_size(self, lease: Lease, beside: Resident | None) -> int:
-        """Raises if it is plain that no wait would make that much room."""
-        budget = self._memory.budget
-        budget.claim()
-        known = self._sizes.get(identity := (lease.name, lease.revision), 0)
-        least = self._refused.get(identity, 0 if self._size_of else lease.bytes)
-        if least > budget.bytes:
-            raise self._too_large(lease, least)
-        # Like the last one for its files, but never more than that one took, unless they are more.
-        # An earlier revision of the same model tells more than the last one does.
-        last_files, last_size = (max(beside.lease.bytes, 1), beside.size) if beside else self._last
-        guess = min(lease.bytes * last_size // last_files, max(last_size, lease.bytes))
-        expected = min(max(known or guess, self._least_size()), budget.bytes)
-        if beside and beside.size + expected > budget.bytes:
-            raise CacheFull(
-                f"{describe(lease)} does not fit in memory beside version {beside.lease.version}, "
-                "which goes on serving: raise memory_budget, or evict the model and load it again"
-            )
-        return expected
-
-    def _measured(self, lease: Lease) -> tuple[Resident, Growth]:
-        self._loaders.add(threading.get_ident())
-        try:
-            with self._gauge.loading(lease.bytes) as growth, _explained(lease):
-                resident = Resident(self._recipe.load(lease), lease)
-        finally:
-            self._loaders.discard(threading.get_ident())
-        own = resident.model._batching if isinstance(resident.model, Model) else None
-        resident.growth, resident.batching = growth.bytes, own or self._recipe.batching
-        if self._size_of:
-            try:
-                with _explained(lease, "size_of= failed: "):
-                    resident.size = max(int(self._size_of(resident.model)), 0)
-            except InvalidModel:
-                self._memory.discard(resident)
-                raise
-        elif growth.alone:
-            resident.size = max(lease.bytes, growth.bytes)
-        else:  # A share of a common growth is too rough to refuse a model on.
-            resident.size = min(max(lease.bytes, growth.bytes), self._memory.budget.bytes)
-        self._sizes[lease.name, lease.revision] = resident.size
-        if resident.size <= self._memory.budget.bytes:
-            self._last = max(lease.bytes, 1), resident.size
-        resident.size = max(resident.size, self._least_size())
-        return resident, growth
-
-    def _least_size(self) -> int:
-        """What makes no more than `max_models` fit."""
-        most = self._recipe.max_models
-        return self._memory.budget.bytes // most if most else 0
-
-    def _too_large(self, lease: Lease, size: int) -> ModelTooLarge:
-        return ModelTooLarge(
-            f"{describe(lease)} takes {format_size(size)}, "
-            f"which is more than {self._memory.budget}: raise memory_budget"
-        )
+@dataclass(eq=False)
+class _RunningLoader:
+    revision: RevisionState
+    pause: Callable[[bool], AbstractContextManager[None]]
+    has_ended: bool = False  # A task that it started can outlive it, with a copy of its context.
 
 
-def describe(lease: Lease) -> str:
-    return f"{lease.name!r} version {lease.version}"
+_running: ContextVar[_RunningLoader | None] = ContextVar("running loader", default=None)
 
 
 @contextmanager
-def _explained(lease: Lease, step: str = "") -> Iterator[None]:
+def waiting_for(key: KeyState, may_block: bool = True) -> Iterator[bool]:
+    """Wraps every wait for a load. Gives True if the caller is itself a loader, and pauses that."""
+    loader = _running.get()
+    if loader is None or loader.has_ended:
+        yield False
+        return
+    with loader.pause(may_block), wait_graph.waiting(loader.revision, key):
+        yield True
+
+
+class Loader:
+    def __init__(
+        self, config: Config, cache: MemoryCache, meter: MemoryMeter, scheduler: LoadScheduler
+    ) -> None:
+        self._config, self._cache, self._meter, self._scheduler = config, cache, meter, scheduler
+        self._runtime, self._budget = config.runtime, cache.budget
+        self._last = (1, 1)  # the files' bytes and the size of the last model that was measured
+
+    def estimate(
+        self, files: LeaseTree, revision: RevisionState, replaces: LoadedModel | None
+    ) -> Estimate:
+        """How much room to make. It raises if no wait could make that much."""
+        budget = self._budget
+        budget.claim()
+        at_least = 0 if self._config.size_of else files.bytes
+        if revision.was_refused and revision.size:
+            at_least = revision.size
+        if at_least > budget.bytes:
+            raise self._too_large(files, at_least)
+        size = min(max(revision.size or self._guess(files, replaces), self._floor()), budget.bytes)
+        if replaces and replaces.size + size > budget.bytes:
+            raise CacheFull(
+                f"{files} does not fit in memory beside version {replaces.files.version}, "
+                "which goes on serving: raise memory_budget, or evict the model and load it again"
+            )
+        return Estimate(size, is_guess=revision.size is None)
+
+    def load(self, files: LeaseTree, revision: RevisionState, turn: Turn) -> LoadedModel:
+        """The model with its size. One that is larger than the whole budget is unloaded again."""
+        loaded, growth = self._load_and_measure(files, revision, turn)
+        # A library takes memory of its own at its first use, which a second load does not count.
+        is_hidden = self._runtime._is_built_in and growth.with_imports > files.bytes
+        if not self._config.size_of and (is_hidden or loaded.size > self._budget.bytes):
+            self._cache.discard(loaded)
+            loaded, _ = self._load_and_measure(files, revision, turn)
+        revision.was_refused = loaded.size > self._budget.bytes
+        if revision.was_refused:
+            self._cache.discard(loaded)
+            raise self._too_large(files, loaded.size)
+        self._last = max(files.bytes, 1), loaded.size
+        loaded.size = max(loaded.size, self._floor())
+        return loaded
+
+    def _load_and_measure(
+        self, files: LeaseTree, revision: RevisionState, turn: Turn
+    ) -> tuple[LoadedModel, Growth]:
+        with self._meter.loading(files.bytes) as growth, outside_pool_limit(), _explained(files):
+            running = _RunningLoader(revision, partial(self._paused, turn, growth))
+            token = _running.set(running)
+            try:
+                model = self._runtime._load(files)
+            finally:
+                running.has_ended = True
+                _running.reset(token)
+        loaded = LoadedModel(model, files, describe(model, files.lease, self._config.batching))
+        del model  # `discard` expects the only reference to be in `loaded`.
+        loaded.growth = growth.bytes
+        try:
+            loaded.size = revision.size = self._size(loaded, growth)
+        except ModelShelfError:
+            self._cache.discard(loaded)
+            raise
+        return loaded, growth
+
+    @contextmanager
+    def _paused(self, turn: Turn, growth: Growth, may_block: bool) -> Iterator[None]:
+        with self._meter.paused(growth), self._scheduler.paused(turn, may_block):
+            yield
+
+    def _size(self, loaded: LoadedModel, growth: Growth) -> int:
+        if size_of := self._config.size_of:
+            with _explained(loaded.files, "size_of= failed: "):
+                return max(int(size_of(loaded.model)), 0)
+        size = max(loaded.files.bytes, growth.bytes)
+        # A share of what several loads took together is too rough to refuse a model on.
+        return size if growth.alone else min(size, self._budget.bytes)
+
+    def _guess(self, files: LeaseTree, replaces: LoadedModel | None) -> int:
+        """Scales the size of the revision it replaces, or else of the last model, by their files.
+
+        The guess is never more than that model took, unless the files themselves are larger.
+        """
+        like_files, like_size = self._last
+        if replaces:
+            like_files, like_size = max(replaces.files.bytes, 1), replaces.size
+        return min(files.bytes * like_size // like_files, max(like_size, files.bytes))
+
+    def _floor(self) -> int:
+        """The least that a model counts for, so that no more than `max_models` fit."""
+        most = self._runtime._max_models
+        return self._budget.bytes // most if most else 0
+
+    def _too_large(self, files: LeaseTree, size: int) -> ModelTooLarge:
+        return ModelTooLarge(
+            f"{files} takes {format_size(size)}, "
+            f"which is more than {self._budget}: raise memory_budget"
+        )
+
+
+@contextmanager
+def _explained(files: LeaseTree, step: str = "") -> Iterator[None]:
+    """Turns whatever the user's code raises, sys.exit included, into InvalidModel."""
     try:
         yield
-    except ServerUnavailable:  # It is no flaw of the model's, so no lower version is to serve.
-        raise
-    except Exception as error:
-        cause = error if isinstance(error, ModelShelfError) else f"{type(error).__name__}: {error}"
+    except BaseException as error:
         traceback.clear_frames(error.__traceback__)  # They hold half a model, and its files.
-        raise InvalidModel(f"cannot load {describe(lease)}: {step}{cause}") from error
+        if isinstance(error, ServerUnavailable | CacheFull):
+            raise  # The model has no flaw, so no lower version is to serve in its place.
+        cause = error if isinstance(error, ModelShelfError) else f"{type(error).__name__}: {error}"
+        involves_unicode = isinstance(error, UnicodeError) or not f"{files.lease.path}".isascii()
+        hint = f"; {LOCALE_REMEDY}" if involves_unicode and is_ascii_locale() else ""
+        raise InvalidModel(f"cannot load {files}: {step}{cause}{hint}") from error

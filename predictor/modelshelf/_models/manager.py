@@ -1,253 +1,349 @@
-"""Brings the right revision for a name into memory: once however many ask, and with a way back."""
+"""Brings the right revision for each key into memory, once however many callers ask.
+
+`ModelManager._load` shows a miss from top to bottom. An update takes the same path.
+"""
 
 import logging
 import threading
 import time
-import weakref
-from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import NamedTuple
 
-from modelshelf_sidecar.contract import wire
 from modelshelf_sidecar.contract.errors import (
     InvalidModel,
     ModelInUse,
     ModelNotFound,
+    ModelNotReady,
     ModelShelfError,
     ModelTooLarge,
 )
-from modelshelf_sidecar.shared.backoff import Failure
+from modelshelf_sidecar.shared.backoff import Failures
 from modelshelf_sidecar.shared.bounded import BoundedDict
 
-from .._sidecar.lease import Key, Lease
-from .._threads.future import Outcome
-from .._threads.pool import Workers
-from ..runtimes._interface import PartFailed
-from .cache import ROOM_WAIT_SECONDS, Memory, Resident
-from .ensembles import FALLBACK_VERSIONS, Leasing
-from .loader import Admission
+from .._sidecar.calls import RECONNECT_BACKOFF, SIDECAR_AWAY
+from .._sidecar.lease_tree import Key, LeaseTree
+from .._sidecar.transport import Transport
+from .._threads.deadline import NO_DEADLINE, Deadline
+from .._threads.fork import after_fork
+from .._threads.future import Future
+from .._threads.locks import PerKey
+from ..runtimes._interface import StepFailed
+from .cache import ON_EVENT_LOOP, LoadedModel, MemoryCache
+from .config import Config
+from .counters import LoadCounters
+from .files import Candidate, FileSource
+from .load_threads import LoadThreads
+from .loader import Loader, waiting_for
+from .meter import MemoryMeter
+from .scheduler import LoadScheduler
+from .state import Attempt, KeyState, LoadFailure, Revisions, RevisionState, Waiter
+from .wait_graph import wait_graph
 
 log = logging.getLogger("modelshelf")
 
-MISSES_AT_ONCE = 64  # Most of them wait for the sidecar; Admission caps those that load.
+_REMEMBERED_FAILURES = 1000
+_FLAWS = (InvalidModel, ModelTooLarge)  # errors of one revision, which another may not have
 
 
-class Setback(NamedTuple):
-    """Why a key does not have the revision that it should."""
-
-    revision: str | None  # None if the sidecar gave none
-    failure: Failure
-    parts: dict[Key, str]  # the revisions of those that were tried with it
-
-    def on_the_wire(self) -> wire.Setback:
-        return {"revision": self.revision, "code": self.failure.kind.code}
-
-
-class Loading:
-    def __init__(self, leasing: Leasing, memory: Memory, admission: Admission) -> None:
-        self._leasing, self._memory, self._admission = leasing, memory, admission
-        self.behind: BoundedDict[Key, Setback] = BoundedDict(1000)
-        self._failures: BoundedDict[tuple[str, str], Failure] = BoundedDict(10_000)
-        self.after_fork()
-
-    def after_fork(self) -> None:
-        self.misses = 0
-        self._failed: Counter[str] = Counter()
-        self._lock = threading.Lock()
-        self._waiters: dict[Key, dict[Outcome[Resident], int]] = {}
-        self._renewing: set[Key] = set()
-        self._turns: weakref.WeakValueDictionary[Hashable, threading.Lock] = (
-            weakref.WeakValueDictionary()
+class ModelManager:
+    def __init__(
+        self, transport: Transport, config: Config, cache: MemoryCache, meter: MemoryMeter
+    ) -> None:
+        self.counters = LoadCounters()
+        self._cache, self._timing = cache, config.timing
+        self._keys: PerKey[Key, KeyState] = PerKey(
+            lambda key: KeyState(key, Failures(1, config.timing.clock))
         )
-        self._workers = Workers("load", MISSES_AT_ONCE)
-        self._admission.after_fork()
+        # A key's record lives while a load uses it. This keeps it on after a failure.
+        self._failed: BoundedDict[Key, KeyState] = BoundedDict(_REMEMBERED_FAILURES)
+        self._revisions = Revisions(config.timing.clock)
+        self._files = FileSource(transport, config.runtime._steps, self._revisions)
+        self._threads = LoadThreads(self._files.is_on_disk)
+        self._scheduler = LoadScheduler(cache, meter, config.timing)
+        self._loader = Loader(config, cache, meter, self._scheduler)
+        self._reset()
+        after_fork(self, ModelManager._reset)
 
-    def request(self, key: Key, user: int) -> Outcome[Resident]:
-        """The model, acquired for `user`. Cancelling this leaves the load to go on."""
-        self._memory.check_open()
-        outcome: Outcome[Resident] = Outcome()
-        with self._lock:
-            self.misses += 1
-            if key not in self._waiters:
-                self._workers.submit(partial(self._answer_waiters, key))
-            self._waiters.setdefault(key, {})[outcome] = user
-        outcome.when_done(partial(self._stop_waiting, key, outcome))
-        return outcome
+    def _reset(self) -> None:
+        self._lock = threading.Condition()  # notified when a miss or an update ends
+        for state in self._keys.values():
+            state.waiters.clear()
+            state.has_miss = state.is_miss_queued = state.is_updating = False
 
-    def take_failures(self) -> dict[str, int]:
-        with self._lock:
-            failed, self._failed = self._failed, Counter()
-        return failed
+    # Loading one key
 
-    def take_timings(self) -> list[tuple[float, float]]:
-        timings = self._admission.timings
-        return [timings.popleft() for _ in range(len(timings))]
-
-    def in_progress(self) -> set[Key]:
-        with self._lock:
-            return {*self._waiters, *self._renewing}
-
-    def wind_down(self) -> None:
-        """Waits for the loads and unloads that are under way, unless one hangs."""
-        deadline = time.monotonic() + ROOM_WAIT_SECONDS
-        while (self.in_progress() or self._memory.is_unloading) and time.monotonic() < deadline:
-            time.sleep(0.01)
-
-    def renew_all(self, name: str) -> None:
-        """Loads what the sidecar has for a loaded model now. The old one answers until then."""
-        wholes = self._made_of(name)
-        for key in self.in_progress().union(key for key, _ in self._memory.serving()):
-            if key[0] == name or key in wholes:
-                self._renew(key)
-
-    def renew_soon(self, key: Key, revision: str | None) -> None:
-        for whole in self._made_of(key[0]):
-            self._renew_soon(whole, revision)
-        self._renew_soon(key, revision)
-
-    def _made_of(self, name: str) -> list[Key]:
-        serving = self._memory.serving()
-        return [k for k, r in serving if any(part.name == name for _, part in r.lease._all_parts())]
-
-    def _renew_soon(self, key: Key, revision: str | None) -> None:
-        setback = self.behind.get(key)
-        tried = (None, setback.revision, *setback.parts.values()) if setback else ()
-        if setback and setback.failure.is_fresh and revision in tried:
-            return
-        with self._lock:
-            if key not in self._renewing:
-                self._renewing.add(key)
-                self._workers.submit(partial(self._renew_quietly, key))
+    def _load(self, state: KeyState, may_fall_back: bool) -> LoadedModel:
+        """Returns the model that now serves the key, acquired. The caller holds the key's lock."""
+        key, me = state.key, threading.get_ident()
+        is_nested = partial(wait_graph.is_needed_by_a_loader, state)
+        candidate, first_error = Candidate(key), None
+        while True:
+            files = None
+            try:
+                # 1. Get the files from the sidecar, which fetches them if it must.
+                files = self._files.lease(candidate)
+                with self._only_load_of(files, state) as revision, self._cache.holding(key) as old:
+                    if loaded := self._cache.reuse(key, files, me):  # It is loaded already.
+                        files.close()
+                        break
+                    revision.failures.raise_if_backing_off(None)
+                    # 2. Wait for a turn and for room, which unloads idle models.
+                    estimate = self._loader.estimate(files, revision, replaces=old)
+                    asked_at = time.monotonic()
+                    with self._scheduler.turn(str(files), estimate, is_nested) as turn:
+                        # 3. Run the loader, and measure what the model takes.
+                        with self.counters.timing(asked_at):
+                            loaded = self._loader.load(files, revision, turn)
+                        # 4. Swap it in. The old model goes when its last call ends.
+                        self._cache.admit(key, loaded, turn.reservation, me)
+                    break
+            except ModelShelfError as error:
+                # 5. Remember why that failed, and fall back to a lower version if there is one.
+                if first_error is None:
+                    self._record_failure(state, Attempt.of(files), error)
+                    if not (may_fall_back and isinstance(error, _FLAWS)):
+                        raise
+                    first_error, fallbacks = error, self._files.fallbacks(key, files)
+                if (fallback := next(fallbacks, None)) is None:
+                    raise first_error from first_error.__cause__
+                candidate = fallback
+        if first_error:
+            log.warning("%r is served by %s: %s", key[0], candidate, first_error)
+        else:
+            self._clear_failure(state)
+        return loaded
 
     @contextmanager
-    def paused(self, name: str) -> Iterator[None]:
-        """Keeps renewals of a loaded model, and the leases that they take, out of the block."""
-        with self._lock:
-            if any(key[0] == name for key in self._waiters):
-                raise ModelInUse(f"this predictor is loading {name!r}: evict it when that is done")
-        keys = {key for key, _ in self._memory.serving() if key[0] == name}
-        with ExitStack() as turns:
-            for key in sorted(keys, key=str):
-                turns.enter_context(self._turn(key))
-            yield
+    def _only_load_of(self, files: LeaseTree, state: KeyState) -> Iterator[RevisionState]:
+        """Keeps other loads of this revision out. If the block fails, the files are let go."""
+        revision = self._revisions[files.revision_id]
+        state.has_files = True
+        with ExitStack() as on_error:
+            on_error.callback(files.close)
+            with wait_graph.waiting(state, revision), revision.lock:
+                try:
+                    yield revision
+                except _FLAWS as error:
+                    revision.failures.record(None, error)
+                    if isinstance(error.__cause__, StepFailed):
+                        self._revisions[error.__cause__.revision_id].failed_as_step = True
+                    raise
+                revision.failures.clear_all()
+            on_error.pop_all()
 
-    def forgive(self, name: str) -> None:
-        """Lets the next load of this model be tried at once."""
-        for identity in [identity for identity in list(self._failures) if identity[0] == name]:
-            self._failures.pop(identity, None)
-
-    def _answer_waiters(self, key: Key) -> None:
-        me = threading.get_ident()
-        brought: Resident | BaseException
-        try:
-            with self._turn(key):
-                brought = self._memory.acquire(key, me, hit=False) or self._bring_or_fall_back(key)
-        except BaseException as error:
-            brought = error
-        with self._lock:
-            waiters = self._waiters.pop(key)
-            setback = self.behind.get(key)  # Without a revision, the sidecar has counted it.
-            if isinstance(brought, ModelShelfError) and setback and setback.revision:
-                self._failed[brought.code] += len(waiters)
-        waiting = [outcome for outcome in waiters if outcome.begin()]
-        if isinstance(brought, BaseException):
-            for outcome in waiting:
-                outcome.fail(brought)
+    def _record_failure(self, state: KeyState, attempt: Attempt, error: ModelShelfError) -> None:
+        if isinstance(error, ModelNotFound):
+            self._clear_failure(state)
+            self._cache.forget(state.key)
             return
-        # Each gets its hold before ours ends, so that no other load takes the model from them.
-        for outcome in waiting:
-            self._memory.share(brought, waiters[outcome])
-        self._memory.release(brought, me)
-        for outcome in waiting:
-            outcome.succeed(brought)
-
-    def _stop_waiting(self, key: Key, outcome: Outcome[Resident]) -> None:
         with self._lock:
-            self._waiters.get(key, {}).pop(outcome, None)
+            state.failures.record(attempt, error)
+            self._failed[state.key] = state
+        self.counters.count_change()
 
-    def _renew(self, key: Key) -> None:
-        with self._turn(key), suppress(ModelNotFound):
-            if self._memory.copy_for(key) and (resident := self._bring(key)):
-                self._memory.release(resident, threading.get_ident())
+    def _clear_failure(self, state: KeyState) -> None:
+        with self._lock:
+            state.failures.clear_all()
+            self._failed.pop(state.key, None)
 
-    def _renew_quietly(self, key: Key) -> None:
+    # Misses
+
+    def acquire(self, key: Key, user: int, deadline: Deadline) -> LoadedModel:
+        """The key's model, loaded if need be. The caller must release it to the cache."""
+        if loaded := self._cache.acquire(key, user):
+            return loaded
+        state, release = self._keys[key], partial(self._cache.release, user=user)
+        with waiting_for(state) as is_nested:
+            future = self._join_miss(state, Waiter(user, deadline.end or 0), is_nested)
+            return deadline.wait(future, release, partial(self._why_late, state, deadline))
+
+    async def acquire_async(self, key: Key, deadline: Deadline, retry_until: float) -> LoadedModel:
+        if loaded := self._cache.acquire(key, ON_EVENT_LOOP):
+            return loaded
+        state, release = self._keys[key], partial(self._cache.release, user=ON_EVENT_LOOP)
+        with waiting_for(state, may_block=False) as is_nested:
+            future = self._join_miss(state, Waiter(ON_EVENT_LOOP, retry_until), is_nested)
+            explain = partial(self._why_late, state, deadline)
+            return await deadline.wait_async(future, release, explain)
+
+    def preload(self, keys: list[Key]) -> None:
+        """Loads all side by side. Each is released at once, since all may not fit together."""
+        states, waiter = [self._keys[key] for key in keys], Waiter(ON_EVENT_LOOP, retry_until=0)
+        futures = [self._join_miss(state, waiter, is_nested=False) for state in states]
+        for future in futures:
+            future.when_succeeded(partial(self._cache.release, user=ON_EVENT_LOOP))
+        for state, future in zip(states, futures, strict=True):
+            with waiting_for(state):
+                future.result()
+
+    def _join_miss(self, state: KeyState, waiter: Waiter, is_nested: bool) -> Future[LoadedModel]:
+        """Starts the key's miss unless it is under way. Cancelling the future leaves it running."""
+        self._cache.check_open()
+        self.counters.count_miss()
+        future: Future[LoadedModel] = Future()
+        with self._lock:
+            if is_nested and (state.is_miss_queued or not state.has_miss):
+                # In a queue, it could be behind the very loads that are waiting for it.
+                self._threads.start_now(partial(self._run_miss, state))
+            elif not state.has_miss:
+                self._threads.start(state.key, partial(self._run_miss, state))
+            if not state.has_miss:
+                state.has_miss = state.is_miss_queued = True
+                state.has_files, state.sidecar_error = False, None
+            state.waiters[future] = waiter
+        future.when_done(partial(self._leave_miss, state, future))
+        return future
+
+    def _leave_miss(self, state: KeyState, future: Future[LoadedModel]) -> None:
+        with self._lock:
+            state.waiters.pop(future, None)
+
+    def _run_miss(self, state: KeyState) -> None:
+        with self._lock:
+            if not state.is_miss_queued:  # Another thread has taken it.
+                return
+            state.is_miss_queued = False
+        me, pause = threading.get_ident(), None
+        while True:
+            try:
+                with state.lock:
+                    self._cache.check_open()
+                    loaded = self._cache.acquire(state.key, me, is_hit=False)
+                    loaded = loaded or self._load(state, may_fall_back=True)
+            except BaseException as error:
+                if not self._fail_waiters(state, error):
+                    return
+            else:
+                self._answer_waiters(state, loaded)
+                return
+            time.sleep(pause := RECONNECT_BACKOFF.after(pause))
+
+    def _answer_waiters(self, state: KeyState, loaded: LoadedModel) -> None:
+        with self._lock:
+            waiters, state.waiters, state.has_miss = state.waiters, {}, False
+            self._lock.notify_all()
+        futures = [future for future in waiters if future.begin()]
+        # Each gets its hold before ours ends, so that no other load evicts the model in between.
+        for future in futures:
+            self._cache.share(loaded, waiters[future].user)
+        self._cache.release(loaded, threading.get_ident())
+        for future in futures:
+            future.succeed(loaded)
+
+    def _fail_waiters(self, state: KeyState, error: BaseException) -> bool:
+        """Returns True if some are left, who would rather wait for the sidecar to come back."""
+        is_away, now = isinstance(error, SIDECAR_AWAY), time.monotonic()
+        with self._lock:
+            failed = [f for f, w in state.waiters.items() if not (is_away and now < w.retry_until)]
+            for future in failed:
+                del state.waiters[future]
+            state.has_miss = are_some_left = bool(state.waiters)
+            state.sidecar_error = (
+                error if are_some_left and isinstance(error, SIDECAR_AWAY) else None
+            )
+            last = state.last_failure
+            self._lock.notify_all()
+        # If the sidecar gave no files, it has counted the failure itself.
+        if isinstance(error, ModelShelfError) and last and last.attempt.revision:
+            self.counters.count_failures(error.code, len(failed))
+        for future in failed:
+            if future.begin():
+                future.fail(error)
+        return are_some_left
+
+    def _why_late(self, state: KeyState, deadline: Deadline) -> ModelShelfError | None:
+        """The error for a caller whose timeout has passed, if the sidecar is what it waited for."""
+        if state.has_files:
+            return None
+        if error := state.sidecar_error:
+            return type(error)(str(error))
+        return ModelNotReady(
+            f"the sidecar at {self._files.address} had not delivered {state} after "
+            f"{deadline.timeout:g} s: try again, or ask `modelshelf status` whether it is fetching"
+        )
+
+    # Updates
+
+    def update(self, name: str) -> None:
+        """Loads what the sidecar has now, for each key that serves the model or uses it."""
+        keys = {*self.loading(), *(key for key, _ in self._cache.serving())}
+        for key in {key for key in keys if key[0] == name}.union(self._ensembles_with(name)):
+            state = self._keys[key]
+            with waiting_for(state):
+                NO_DEADLINE.wait(self._threads.submit_now(partial(self._update, state)))
+
+    def update_soon(self, key: Key, revision: str | None) -> None:
+        """The same in the background, for a key that the sidecar has found to be out of date."""
+        for outdated in (*self._ensembles_with(key[0]), key):
+            state = self._keys[outdated]
+            with self._lock:
+                last = state.last_failure
+                has_tried = last and (revision is None or last.attempt.has(revision))
+                is_backing_off = last and has_tried and state.failures.backing_off(last.attempt)
+                if not (state.is_updating or is_backing_off):
+                    self._threads.start(
+                        outdated, partial(self._update_in_background, state, revision)
+                    )
+                    state.is_updating = True
+
+    def _update(self, state: KeyState) -> None:
+        with state.lock, suppress(ModelNotFound):
+            if self._cache.serves(state.key):
+                self._cache.release(self._load(state, may_fall_back=False), threading.get_ident())
+
+    def _update_in_background(self, state: KeyState, revision: str | None) -> None:
         try:
-            self._renew(key)
+            self._update(state)
         except ModelShelfError as error:
-            log.warning("%r stays at the version that is loaded: %s", key[0], error)
+            log.warning("%s stays at the version that is loaded: %s", state, error)
+        except BaseException as error:  # Without a backoff, each report would start it again.
+            failure = ModelShelfError(f"the update failed with {error!r}: see the predictor's log")
+            self._record_failure(state, Attempt(revision), failure)
+            raise
         finally:
             with self._lock:
-                self._renewing.discard(key)
+                state.is_updating = False
+                self._lock.notify_all()
 
-    def _bring_or_fall_back(self, key: Key) -> Resident:
-        name, version = key
-        try:
-            resident = self._bring(key)
-            assert resident  # Nothing else loads a key during its turn.
-            return resident
-        except (InvalidModel, ModelTooLarge) as error:
-            for _ in range(FALLBACK_VERSIONS if self._leasing.failed_parts else 0):
-                with suppress(ModelShelfError):
-                    resident = self._load(key, self._leasing.lease(key, falls_back=True))
-                    log.warning("%r is served with a lower version of a step: %s", name, error)
-                    return resident
-            for lower in self._leasing.versions_below_latest(name) if version is None else ():
-                with suppress(ModelShelfError):
-                    resident = self._load(key, self._leasing.lease((name, lower)))
-                    log.warning("%r is served by version %d: %s", name, lower, error)
-                    return resident
-            raise
+    def _ensembles_with(self, name: str) -> list[Key]:
+        return [
+            key
+            for key, loaded in self._cache.serving()
+            if any(step.name == name for _, step in loaded.files.all_steps())
+        ]
 
-    def _bring(self, key: Key) -> Resident | None:
-        """None if the revision that the sidecar gives answers for the key already."""
-        revision, parts, resident = None, {}, None
-        try:
-            lease = self._leasing.lease(key)
-            revision, parts = lease.revision, {k: part.revision for k, part in lease._all_parts()}
-            if lease._copy != self._memory.copy_for(key):
-                resident = self._load(key, lease)
-        except ModelNotFound:
-            self.behind.pop(key, None)
-            self._memory.forget(key)
-            raise
-        except ModelShelfError as error:
-            earlier = self.behind.get(key)
-            is_same = earlier and (earlier.revision, earlier.parts) == (revision, parts)
-            same = earlier.failure if earlier and is_same else None
-            if not (same and same.is_fresh):
-                self.behind[key] = Setback(revision, Failure.of(error, same), parts)
-            self._memory.changed = True
-            raise
-        self.behind.pop(key, None)
-        return resident
+    # Evicting, reporting and closing
 
-    def _load(self, key: Key, lease: Lease) -> Resident:
-        """Takes the lease over."""
-        identity, me = lease._identity, threading.get_ident()
-        # "latest" and its number are one model, and must not be loaded side by side.
-        with self._turn(identity), ExitStack() as unless_loaded:
-            unless_loaded.callback(lease.close)
-            if resident := self._memory.reuse(key, lease, me):
-                return resident
-            if (earlier := self._failures.get(identity)) and earlier.is_fresh:
-                raise earlier.error()
-            old = self._memory.acquire(key, me, hit=False)
-            try:
-                resident = self._admission.load(key, lease, me, beside=old)
-            except (InvalidModel, ModelTooLarge) as error:
-                self._failures[identity] = Failure.of(error, earlier)
-                if isinstance(error.__cause__, PartFailed):
-                    self._leasing.failed_parts[error.__cause__.identity] = None
-                raise
-            finally:
-                if old:
-                    self._memory.release(old, me)
-            self._failures.pop(identity, None)
-            unless_loaded.pop_all()
-            return resident
-
-    def _turn(self, subject: Hashable) -> threading.Lock:
+    def evict(self, name: str, version: int | str | None) -> None:
+        """Unloads one version, the latest (None) or "all", and ends the model's backoff."""
         with self._lock:
-            return self._turns.setdefault(subject, threading.Lock())
+            if any(state.has_miss and state.key[0] == name for state in self._keys.values()):
+                raise ModelInUse(f"this predictor is loading {name!r}: evict it when that is done")
+        keys = sorted({key for key, _ in self._cache.serving() if key[0] == name}, key=str)
+        states = [self._keys[key] for key in keys]
+        with ExitStack() as locks:  # They keep updates out, which would lease the files again.
+            for state in states:
+                locks.enter_context(state.lock)
+            self._cache.evict(name, version, self._timing.room)
+        self.clear_failures(name)
+
+    def clear_failures(self, name: str) -> None:
+        """Lets the next load of this model be tried at once."""
+        self._revisions.clear_failures(name)
+
+    def loading(self) -> set[Key]:
+        with self._lock:
+            return {state.key for state in self._keys.values() if state.is_loading}
+
+    def failures(self) -> dict[Key, LoadFailure]:
+        with self._lock:
+            return {
+                key: last for key, state in self._failed.items() if (last := state.last_failure)
+            }
+
+    def wait_until_idle(self) -> None:
+        """Waits for the loads and unloads that are under way, but not for one that hangs."""
+        with self._lock:
+            self._lock.wait_for(lambda: not self.loading(), self._timing.room)
+        self._cache.wait_for_unloads(self._timing.room)

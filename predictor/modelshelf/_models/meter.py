@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -12,37 +11,41 @@ from functools import cache
 
 from modelshelf_sidecar.contract.errors import BadRequest
 
+from .._threads.fork import after_fork
 from .budget import Capacity, container_capacity
 
 _NOISE_BYTES = 128 << 10
 # A load that imports more modules than this has grown by a library, which is no part of its model.
 _FEW_MODULES = 20
-_MOST_PATIENCE = 8
+_MAX_TOLERANCE_FACTOR = 8
 
 
 @dataclass(eq=False)
 class Growth:
-    weight: int
+    """By how much the process has grown during one load."""
+
+    weight: int  # its share of what loads that overlap take together
     bytes: int = 0
-    with_imports: int = 0  # the growth, where libraries came in too and so hide the model's
+    with_imports: int = 0  # set in place of `bytes` if the load also imported a library
     alone: bool = True  # No other load ran beside it.
+    pauses: int = 0  # how many other models its loader is waiting for
 
 
-class Gauge:
-    """The process has one figure for all its loads. Those that overlap divide it by their files."""
+class MemoryMeter:
+    """A process has one figure for all its loads. Loads that overlap divide it by their files."""
 
-    is_blind = False
+    is_remote = False
 
     def __init__(self) -> None:
         self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+        after_fork(self, MemoryMeter._reset)
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
         self._running: list[Growth] = []
         self._last: int = 0
         self._unreturned: int = 0
-        self._patience: int = 1
+        self._tolerance_factor: int = 1
 
     def capacity(self) -> Capacity:
         return container_capacity()
@@ -51,7 +54,7 @@ class Gauge:
     def loading(self, file_bytes: int) -> Iterator[Growth]:
         growth, modules = Growth(max(file_bytes, 1)), len(sys.modules)
         with self._lock:
-            self._attribute()
+            self._divide_growth()
             self._running.append(growth)
             for running in self._running:
                 running.alone &= len(self._running) == 1
@@ -60,7 +63,7 @@ class Gauge:
         finally:
             self._trim()  # What the load needed only on the way is not the model's.
             with self._lock:
-                self._attribute()
+                self._divide_growth()
                 self._running.remove(growth)
             if len(sys.modules) > modules + _FEW_MODULES:
                 growth.bytes, growth.with_imports = 0, growth.bytes
@@ -68,11 +71,25 @@ class Gauge:
                 growth.bytes = 0
 
     @contextmanager
+    def paused(self, growth: Growth) -> Iterator[None]:
+        """While a loader waits for another model, what the process gains is not its own."""
+        with self._lock:
+            self._divide_growth()
+            growth.pauses += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._divide_growth()
+                growth.pauses -= 1
+
+    @contextmanager
     def unloading(self, size: int, growth: int, tolerance: int) -> Iterator[None]:
         """Collects garbage once more than `tolerance` has failed to come back.
 
         A collection stops every thread, for a tenth of a second with torch, so it is not routine.
-        Loads beside an unload hide what it gives back, so each futile one doubles the tolerance.
+        A load that runs during an unload hides what comes back, which makes a collection seem due.
+        So each collection that frees nothing doubles the tolerance.
         """
         before = self._in_use()
         yield
@@ -80,7 +97,7 @@ class Gauge:
         with self._lock:
             self._last -= growth  # so that the loads that are running do not seem to shrink
             self._unreturned += max(size - (before - self._in_use()), 0)
-            if overdue := self._unreturned >= tolerance * self._patience:
+            if overdue := self._unreturned >= tolerance * self._tolerance_factor:
                 self._unreturned = 0
         if overdue:
             before = self._in_use()
@@ -88,19 +105,22 @@ class Gauge:
             self._trim()
             if tolerance:
                 is_futile = before - self._in_use() < tolerance // 4
-                self._patience = min(2 * self._patience, _MOST_PATIENCE) if is_futile else 1
+                self._tolerance_factor = (
+                    min(2 * self._tolerance_factor, _MAX_TOLERANCE_FACTOR) if is_futile else 1
+                )
 
-    def _attribute(self) -> None:
-        now, weights = self._private(), sum(growth.weight for growth in self._running)
-        for growth in self._running:
+    def _divide_growth(self) -> None:
+        now, active = self.private_bytes(), [g for g in self._running if not g.pauses]
+        weights = sum(growth.weight for growth in active)
+        for growth in active:
             growth.bytes += (now - self._last) * growth.weight // weights
         self._last = now
 
     def _in_use(self) -> int:
         return _host_memory()[0]
 
-    def _private(self) -> int:
-        """Without mapped files, whose pages come in as other models run."""
+    def private_bytes(self) -> int:
+        """What is in use without mapped files, whose pages come in as other models run."""
         return _host_memory()[1]
 
     def _trim(self) -> None:
@@ -109,7 +129,7 @@ class Gauge:
             trim(0)
 
 
-class _CudaGauge(Gauge):
+class _CudaMeter(MemoryMeter):
     """Counts what torch has allocated on the device, in place of the host's memory."""
 
     def __init__(self, device: str) -> None:
@@ -131,17 +151,20 @@ class _CudaGauge(Gauge):
     def _in_use(self) -> int:
         return int(self._cuda.memory_allocated(self._index))
 
-    _private = _in_use
+    private_bytes = _in_use
 
     def _trim(self) -> None:
         self._cuda.empty_cache()
         super()._trim()
 
 
-class _BlindGauge(Gauge):
-    """For models in another process."""
+class _RemoteMeter(MemoryMeter):
+    """For models in another process, whose memory cannot be measured from here."""
 
-    is_blind = True
+    is_remote = True
+
+    def private_bytes(self) -> int:
+        return 0
 
     @contextmanager
     def loading(self, file_bytes: int) -> Iterator[Growth]:
@@ -153,10 +176,10 @@ class _BlindGauge(Gauge):
 
 
 @cache
-def gauge_for(device: str, is_elsewhere: bool = False) -> Gauge:
-    if is_elsewhere:
-        return _BlindGauge()
-    return _CudaGauge(device) if device.startswith("cuda") else Gauge()
+def meter_for(device: str, is_remote: bool = False) -> MemoryMeter:
+    if is_remote:
+        return _RemoteMeter()
+    return _CudaMeter(device) if device.startswith("cuda") else MemoryMeter()
 
 
 def _host_memory() -> tuple[int, int]:

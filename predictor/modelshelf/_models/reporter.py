@@ -1,6 +1,7 @@
-"""A predictor's background tie to its sidecar: it reports what is loaded, and heeds events.
+"""The background thread that keeps a predictor and its sidecar in step.
 
-No call ever waits for it, and it reconnects for as long as the predictor is open.
+It sends the predictor's whole state whenever that changes. The sidecar answers with the keys that
+are out of date, so a lost event or a restart leaves nobody behind. No call ever waits for this.
 """
 
 import json
@@ -14,39 +15,39 @@ from contextlib import suppress
 
 from modelshelf_sidecar.contract.errors import ModelShelfError
 from modelshelf_sidecar.contract.wire import News, PredictorStats, Report, Served
-from modelshelf_sidecar.shared.backoff import Failure
+from modelshelf_sidecar.shared.backoff import Failures
 
 from .._sidecar import calls
-from .._sidecar.lease import Key, Lease
+from .._sidecar.lease_tree import Key, LeaseTree
 from .._sidecar.transport import Transport
-from .cache import Memory, Resident
-from .manager import Loading
+from .._threads.fork import after_fork
+from .cache import LoadedModel, MemoryCache
+from .manager import ModelManager
+from .state import LoadFailure
 
 log = logging.getLogger("modelshelf")
 
-_TICK_SECONDS = 0.1  # how soon a load or unload is reported
-_REPORT_SECONDS = 1.0  # how soon hits are
+_TICK_SECONDS = 0.1  # how soon a load or an unload is reported
+_REPORT_SECONDS = 1.0  # how soon hits are reported
 _RECONNECT_SECONDS = 0.5
-_SILENCE_SECONDS = 30.0  # The sidecar writes something every second.
+_SILENCE_SECONDS = 30.0  # The sidecar writes to the event stream every second.
+_LAST_REPORT_SECONDS = 2
 
 
-class Link:
+class Reporter:
     def __init__(
-        self, transport: Transport, memory: Memory, loading: Loading, timed_leases: set[str]
+        self,
+        transport: Transport,
+        cache: MemoryCache,
+        manager: ModelManager,
+        timed_leases: set[str],
     ) -> None:
-        self._timed_leases = timed_leases
         self._transport, self._revive = transport.passive(), transport.revive
-        self._memory, self._loading = memory, loading
+        self._cache, self._manager, self._timed_leases = cache, manager, timed_leases
+        self._failed_starts: Failures[None] = Failures(1)
         self._stream: socket.socket | None = None
-        self._stopping = threading.Event()
         self._start()
-
-    def after_fork(self) -> None:
-        if self._stream:
-            self._stream.close()  # This copy would keep the parent listed after its end.
-        if not self._stopping.is_set():
-            self._stopping = threading.Event()
-            self._start()
+        after_fork(self, Reporter._restart_in_child, starts_thread=True)
 
     def stop(self) -> None:
         """Takes no lock but its event's, so that a finalizer may call it."""
@@ -54,52 +55,60 @@ class Link:
 
     def close(self) -> None:
         self.stop()
-        self._thread.join(2)  # for its last report, but not for a sidecar that hangs
+        self._thread.join(_LAST_REPORT_SECONDS)
 
     def summary(self) -> PredictorStats:
-        memory = self._memory
+        cache = self._cache
         return {
             "id": self._id,
             "host": socket.gethostname(),
             "pid": os.getpid(),
-            "memory": {"budget": memory.budget.bytes, "used": memory.used},
-            "models": memory.count,
-            "hits": memory.hits,
-            "misses": self._loading.misses,
-            "evictions": memory.evictions,
+            "memory": {"budget": cache.budget.bytes, "used": cache.used},
+            "models": cache.count,
+            "hits": cache.hits,
+            "misses": self._manager.counters.misses,
+            "evictions": cache.evictions,
         }
 
     def _start(self) -> None:
         self._id = secrets.token_hex(6)
         self._reported_hits = self._reported_misses = self._reported_evictions = 0
-        self._thread = threading.Thread(target=self._run, name="modelshelf-link", daemon=True)
+        self._reported_changes = 0
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="modelshelf-reporter", daemon=True)
         self._thread.start()
 
+    def _restart_in_child(self) -> None:
+        if self._stream:
+            self._stream.close()  # This copy would keep the parent listed after its end.
+        if not self._stopping.is_set():
+            self._start()
+
     def _run(self) -> None:
-        failure: Failure | None = None
         while not self._stopping.is_set():
             try:
-                if not (failure and failure.is_fresh):
-                    failure = self._revive_sidecar(failure)
+                self._keep_to_budget()
+                self._revive_sidecar()
                 with self._transport.open_stream(f"/v1/events?predictor={self._id}") as stream:
                     self._stream = stream
                     self._listen(stream)
             except (ModelShelfError, OSError, ValueError) as error:
-                log.debug("no link to the sidecar: %s", error)
-            except Exception:  # Without this thread, the disk would fill for good.
-                log.exception("the link to the sidecar failed, and starts again")
-            if not self._stopping.wait(_RECONNECT_SECONDS):
-                self._keep_to_budget()
-        self._memory.close()  # in case the predictor was dropped without being closed
+                log.debug("no connection to the sidecar: %s", error)
+            except BaseException:  # Without this thread, the disk would fill for good.
+                log.exception("reporting to the sidecar failed, and starts again")
+            self._stopping.wait(_RECONNECT_SECONDS)
+        self._cache.close()  # in case the predictor was dropped without being closed
 
-    def _revive_sidecar(self, earlier: Failure | None) -> Failure | None:
-        """Hits need no sidecar, so without this none would come back to poll for new versions."""
+    def _revive_sidecar(self) -> None:
+        """Hits need no sidecar, so nothing else would restart one to poll for new versions."""
+        if self._failed_starts.backing_off(None):
+            return
         try:
             self._revive()
+            self._failed_starts.clear_all()
         except ModelShelfError as error:
             log.warning("cannot start the sidecar again: %s", error)
-            return Failure.of(error, earlier)
-        return None
+            self._failed_starts.record(None, error)
 
     def _listen(self, stream: socket.socket) -> None:
         stream.settimeout(_TICK_SECONDS)
@@ -111,29 +120,34 @@ class Link:
                     return
                 *events, unread = (unread + received).split(b"\n\n")
                 heard_at = time.monotonic()
-                if any([self._heed(event) for event in events]):  # noqa: C419 (all must be heeded)
-                    due, settled = 0.0, None
-            early = _REPORT_SECONDS - _TICK_SECONDS if self._memory.changed else 0
-            if time.monotonic() >= due - early:
+                for event in events:
+                    if self._handle(event):
+                        due, settled = 0.0, None
+            has_changed = self._changes() != self._reported_changes
+            if time.monotonic() >= due - (_REPORT_SECONDS - _TICK_SECONDS if has_changed else 0):
                 self._keep_to_budget()
                 settled = self._report(unless=settled)
                 due = time.monotonic() + _REPORT_SECONDS
         if self._stopping.is_set():
             self._report(unless=settled)
 
-    def _heed(self, event: bytes) -> bool:
-        """True if it calls for a report."""
+    def _handle(self, event: bytes) -> bool:
+        """Returns True if the event calls for a report."""
         kind, _, data = event.removeprefix(b"event: ").partition(b"\ndata: ")
         if kind == b"release":
-            self._memory.give_way(json.loads(data)["path"])
+            self._cache.evict_if_idle(json.loads(data)["path"])
         return kind in (b"revision", b"report")
 
     def _keep_to_budget(self) -> None:
-        self._memory.budget.update()
-        self._memory.trim()
+        self._cache.budget.update()
+        self._cache.trim()
+
+    def _changes(self) -> int:
+        return self._cache.changes + self._manager.counters.changes
 
     def _report(self, unless: Report | None) -> Report | None:
-        self._memory.changed = False
+        """Sends a report unless it equals that one. Returns it, if the answer asks for nothing."""
+        self._reported_changes = self._changes()
         summary = self.summary()
         new_hits = summary["hits"] - self._reported_hits
         report: Report = {"predictor": summary, "new_hits": new_hits, "models": self._served()}
@@ -147,49 +161,62 @@ class Link:
         self._reported_hits, self._reported_misses = summary["hits"], summary["misses"]
         self._reported_evictions = summary["evictions"]
         for entry in outdated if not self._stopping.is_set() else ():
-            self._loading.renew_soon((entry["name"], entry["asked"]), entry["revision"])
+            self._manager.update_soon((entry["name"], entry["asked"]), entry["revision"])
         return None if outdated else report
 
     def _news(self, summary: PredictorStats) -> News | None:
-        timings = self._loading.take_timings()
+        failures, times = self._manager.counters.take_unreported()
         news: News = {
             "misses": summary["misses"] - self._reported_misses,
             "evictions": summary["evictions"] - self._reported_evictions,
-            "wait_seconds": [waited for waited, _ in timings],
-            "load_seconds": [took for _, took in timings],
-            "failures": self._loading.take_failures(),
+            "wait_seconds": [load.waited for load in times],
+            "load_seconds": [load.took for load in times],
+            "failures": failures,
         }
         return news if any(news.values()) else None
 
     def _served(self) -> list[Served]:
-        loading, behind = self._loading.in_progress(), dict(self._loading.behind)
-        residents: dict[Key, Resident | None] = dict.fromkeys([*loading, *behind])
-        residents |= self._memory.serving()
-
-        def entry(key: Key, lease: Lease | None, whole: Key) -> Served:
-            resident, setback = residents[whole], behind.get(whole)
-            if setback and key != whole:  # The whole's setback is that of the part which differs.
-                tried = setback.parts.get(key)
-                setback = (
-                    setback._replace(revision=tried) if lease and tried != lease.revision else None
-                )
-            return {
-                "name": key[0],
-                "asked": key[1],
-                "version": lease.version if lease else None,
-                "revision": lease.revision if lease else None,
-                "hits": resident.hits if resident else 0,
-                "busy": bool(resident and resident.users),
-                "loading": whole in loading,
-                "error": setback.failure.message[:1000] if setback else None,
-                "path": str(lease.path) if lease else None,
-                "setback": setback.on_the_wire() if setback else None,
-            }
-
+        """An entry for each key that is loaded, loading or failed, and for each of its steps."""
+        loading, failures = self._manager.loading(), self._manager.failures()
+        models: dict[Key, LoadedModel | None] = dict.fromkeys([*loading, *failures])
+        models |= self._cache.serving()
         served = []
-        for whole, resident in residents.items():
-            served.append(entry(whole, resident.lease if resident else None, whole))
-            served += (
-                entry(*part, whole) for part in (resident.lease._all_parts() if resident else ())
-            )
+        for key, loaded in models.items():
+            files, failed = loaded.files if loaded else None, failures.get(key)
+            served.append(_entry(key, files, loaded, key in loading, failed))
+            for step_key, step in files.all_steps() if files else ():
+                step_failed = _failure_of_step(failed, step_key, step)
+                served.append(_entry(step_key, step, loaded, key in loading, step_failed))
         return served
+
+
+def _entry(
+    key: Key,
+    files: LeaseTree | None,
+    loaded: LoadedModel | None,
+    is_loading: bool,
+    failed: LoadFailure | None,
+) -> Served:
+    return {
+        "name": key[0],
+        "asked": key[1],
+        "version": files.version if files else None,
+        "revision": files.lease.revision if files else None,
+        "hits": loaded.hits if loaded else 0,
+        "busy": bool(loaded and loaded.users),
+        "loading": is_loading,
+        "error": failed.failure.message[:1000] if failed else None,
+        "path": files.lease._sidecar_path if files else None,
+        "setback": (
+            {"revision": failed.attempt.revision, "code": failed.failure.kind.code}
+            if failed
+            else None
+        ),
+    }
+
+
+def _failure_of_step(failed: LoadFailure | None, key: Key, step: LeaseTree) -> LoadFailure | None:
+    """An ensemble's failure is also that of each step that was tried with another revision."""
+    if failed is None or (tried := dict(failed.attempt.steps).get(key)) == step.lease.revision:
+        return None
+    return failed._replace(attempt=failed.attempt._replace(revision=tried))

@@ -20,6 +20,13 @@ _ABOUT_THE_INPUT = re.compile(
 )
 _ABOUT_THE_GPU = re.compile("CUDA error|cuDNN|CUBLAS")
 _LIBRARIES_OWN = ("InvalidArgument", "PipelineException")  # of ONNX Runtime and transformers
+_TEXT_TASKS = (
+    "text-classification",
+    "token-classification",
+    "text-generation",
+    "fill-mask",
+    "feature-extraction",
+)
 
 
 def are_rows(value: Any) -> bool:
@@ -42,6 +49,25 @@ def texts_if_possible(array: Any) -> Any:
     return array
 
 
+def without_paths(task: str | None, input: Any) -> Any:
+    """Makes a request's input safe for a pipeline with this task.
+
+    A pipeline for images or sound takes a text for a path or an address, and would open it.
+    """
+    if task in _TEXT_TASKS:
+        return input
+    if isinstance(input, list | tuple) or getattr(input, "dtype", None) == "O":
+        return [without_paths(task, item) for item in input]
+    if isinstance(input, bytes) and not str(task).startswith(("audio", "automatic")):
+        return f"data:image/*;base64,{base64.b64encode(input).decode()}"
+    if isinstance(input, str | Mapping):
+        raise BadRequest(
+            f"a pipeline for {task} takes a file's bytes here, and no path or address: "
+            'send them as the body, as BYTES, or as {"b64": ...}'
+        )
+    return input
+
+
 def plain(output: Any) -> Any:
     """What JSON can hold."""
     if isinstance(output, Mapping):
@@ -59,7 +85,7 @@ def plain(output: Any) -> Any:
 
 
 def named_arrays(output: Any, lone_name: str | None) -> dict[str, Any]:
-    """A model's output as tensors. A lone one has lost its name on the way."""
+    """A model's output as tensors. `lone_name` is for an output that is one unnamed tensor."""
     output = columns(output) if are_rows(output) else output
     if not isinstance(output, Mapping):
         parts = output if isinstance(output, tuple) else [output]
@@ -86,8 +112,8 @@ def _array(value: Any) -> Any:
     return numpy.fromiter(texts, object).reshape(array.shape)
 
 
-def blame(error: Exception) -> BadRequest | None:
-    """If a model's error is about its input. NumPy and scikit-learn raise ValueError for that."""
+def as_bad_request(error: Exception) -> BadRequest | None:
+    """None unless the model's error is about its input, as a ValueError is taken to be."""
     if isinstance(error, BadRequest):
         return error
     if isinstance(error, ValueError) or type(error).__name__ in _LIBRARIES_OWN:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 import time
 import warnings
 from collections.abc import Generator
@@ -10,6 +11,8 @@ from urllib.parse import quote, urlencode
 
 from modelshelf_sidecar.contract.errors import (
     BadRequest,
+    ModelNotFound,
+    ModelNotReady,
     ModelShelfError,
     SidecarUnavailable,
     error_for,
@@ -27,11 +30,16 @@ from modelshelf_sidecar.contract.wire import (
     TimedLease,
     Verified,
 )
+from modelshelf_sidecar.shared.backoff import Backoff
 
 from .lease import Lease, take_lease
 
 T = TypeVar("T")
 Version = int | str | None
+
+# What a request gets from a sidecar that is down, and from one that is stopping.
+SIDECAR_AWAY = (SidecarUnavailable, ModelNotReady)
+RECONNECT_BACKOFF = Backoff(first=0.05, longest=0.5)
 
 _LEASE_TRIES = 20
 _QUICK_SECONDS = 60.0  # for a call that waits on no source
@@ -50,7 +58,12 @@ class Response(NamedTuple):
     body: bytes
 
 
-Call = Generator[Request, Response, T]
+class Pause(NamedTuple):
+    seconds: float
+
+
+# The transport sends each request's response in, or throws SidecarUnavailable in.
+Call = Generator[Request | Pause, Any, T]
 
 
 def locate(name: str, version: Version, timeout: float | None = None) -> Call[Loaded]:
@@ -64,8 +77,10 @@ def locate(name: str, version: Version, timeout: float | None = None) -> Call[Lo
 def load(name: str, version: Version, timeout: float | None) -> Call[Lease]:
     deadline = None if timeout is None else time.monotonic() + parse_timeout(timeout)
     for _ in range(_LEASE_TRIES):
-        left = None if deadline is None else max(deadline - time.monotonic(), 0)
-        answer = yield from locate(name, version, left)
+        if deadline is None:
+            answer = yield from locate(name, version)
+        else:
+            answer = yield from _locate_by(deadline, name, version)
         try:
             if lease := take_lease(answer):
                 return lease
@@ -82,6 +97,19 @@ def load(name: str, version: Version, timeout: float | None) -> Call[Lease]:
         f"the sidecar has {name!r} at {answer['path']}, but this process finds nothing there: "
         "mount that volume at the same path here or, if files were deleted, refresh the model"
     )
+
+
+def _locate_by(deadline: float, name: str, version: Version) -> Call[Loaded]:
+    """Asks again until the deadline, so that a sidecar that restarts fails no caller."""
+    pause = None
+    while True:
+        try:
+            return (yield from locate(name, version, max(deadline - time.monotonic(), 0)))
+        except SIDECAR_AWAY:
+            pause = RECONNECT_BACKOFF.after(pause)
+            if time.monotonic() + pause >= deadline:
+                raise
+        yield Pause(pause)
 
 
 def hold(lock: str, seconds: float) -> Call[TimedLease]:
@@ -123,6 +151,29 @@ def model(name: str, at_source: bool = False) -> Call[ModelStatus]:
     return _ask("GET", _model(name, "?source=true" if at_source else ""))
 
 
+def is_on_disk(name: str, version: int | None) -> Call[bool]:
+    """Whether a load would be answered without waiting for the source.
+
+    It reads one entry of the list of models. A load would start a fetch and be counted, and a
+    request for the status goes to the source if the name is new to the sidecar.
+    """
+    just_before = name[:-1] + chr(ord(name[-1]) - 1) + chr(sys.maxunicode)
+    query = urlencode({"after": just_before, "limit": 1}, errors="replace")
+    page: ModelPage = yield from _ask("GET", f"/v1/models?{query}", _QUICK_SECONDS)
+    return any(
+        snapshot["version"] == (status["latest"] if version is None else version)
+        for status in page["models"]
+        if status["name"] == name
+        for snapshot in status["snapshots"]
+    )
+
+
+def is_gone(status: ModelStatus) -> bool:
+    """Whether the model had been deleted at its source when the sidecar last looked."""
+    error = status["last_error"]
+    return status["state"] == "absent" and error is not None and error["code"] == ModelNotFound.code
+
+
 def report(report: Report) -> Call[list[Outdated]]:
     target = f"/v1/predictors/{report['predictor']['id']}"
     answer = yield from _ask("PUT", target, _QUICK_SECONDS, **report)
@@ -158,7 +209,8 @@ def _model(name: str, action: str = "") -> str:
 
 
 def _ask(method: str, target: str, wait: float | None = None, /, **body: object) -> Call[Any]:
-    response = yield Request(method, target, json.dumps(body).encode() if body else None, wait)
+    data = json.dumps(body).encode() if body else None
+    response: Response = yield Request(method, target, data, wait)
     try:
         answer = json.loads(response.body)
         if response.status == 200:

@@ -25,7 +25,7 @@ from modelshelf_sidecar.contract.errors import (
     SidecarUnavailable,
     error_for,
 )
-from modelshelf_sidecar.contract.locations import check_apart, parse_path
+from modelshelf_sidecar.contract.locations import LocalLocation, check_apart, parse_path
 from modelshelf_sidecar.contract.owner import (
     SOCKET_FILE,
     STARTED,
@@ -37,6 +37,7 @@ from modelshelf_sidecar.contract.owner import (
 from modelshelf_sidecar.contract.sizes import Size, format_size
 
 from .calls import Request, Response
+from .encoding import check_encodable
 from .sources import Sources
 from .transport import Transport
 
@@ -54,6 +55,7 @@ class EmbeddedTransport(Transport):
         self._flags, self._identity, locations = sources
         self._budget = budget
         named = cache_dir or os.environ.get("MODELSHELF_CACHE_DIR", "").strip()
+        check_encodable(named, *(at.path for at in locations if isinstance(at, LocalLocation)))
         folder = parse_path(named) if named else default_cache_dir(f"embedded-{self._identity}")
         check_apart(folder, locations)
         self._folder = Path(os.path.realpath(folder))
@@ -94,7 +96,7 @@ class EmbeddedTransport(Transport):
             try:
                 return super()._send(request)
             except SidecarUnavailable:
-                if not self._leave.alive:
+                if self._is_frozen or not self._leave.alive:
                     raise
                 self._ensure_running()
         return super()._send(request)

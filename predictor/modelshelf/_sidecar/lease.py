@@ -1,18 +1,15 @@
 """Holding a snapshot by flock, which ends with its holder and needs no sidecar to last."""
 
-import copy
 import fcntl
 import os
 import weakref
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
 from modelshelf_sidecar.contract.wire import Loaded
 from modelshelf_sidecar.shared.descriptors import allow_more_descriptors
 
-Copy = tuple[object, ...]
-Key = tuple[str, int | None]  # a name, and a version or None for the latest
+from .encoding import local_spelling
 
 
 class _Hold:
@@ -21,7 +18,7 @@ class _Hold:
     def __init__(self, path: str) -> None:
         allow_more_descriptors()
         self._descriptor = os.open(path, os.O_RDONLY)
-        # Closed, never unlocked: LOCK_UN would end a forked child's hold too.
+        # It is closed and never unlocked, because LOCK_UN would end a forked child's hold too.
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         # This waits for one rename at the most, which is all that the sidecar locks it for.
         fcntl.flock(self._descriptor, fcntl.LOCK_SH)
@@ -32,7 +29,7 @@ class _Hold:
 
 
 _holds: weakref.WeakValueDictionary[str, _Hold] = weakref.WeakValueDictionary()
-_entered: set["Lease"] = set()
+_entered: set["Lease"] = set()  # keeps those in a `with` block from being garbage-collected
 
 
 class Lease:
@@ -43,46 +40,21 @@ class Lease:
 
     def __init__(self, answer: Loaded, hold: _Hold | None) -> None:
         self.name: str = answer["name"]
-        self.path: Path = Path(answer["path"])
+        self.path: Path = Path(local_spelling(answer["path"]))
         self.version: int = answer["version"]
         self.revision: str = answer["revision"]
         self.bytes: int = answer["bytes"]
         self.local: bool = answer["local"]
         self.hit: bool = answer["hit"]
-        self._hold, self._lock = hold, answer["lock"]
-        self._own_bytes = self.bytes
-        self._parts: list[tuple[Key, Lease]] = []  # the other models that it is made of
-        # One revision can have a damaged or deleted copy, and then another.
+        self._hold, self._lock_file = hold, answer["lock"]
+        self._sidecar_path = answer["path"]
+        # The inode tells a copy that was damaged or deleted from the one that replaced it.
         inode = hold.status.st_ino if hold else None
-        self._copy: Copy = (self.name, self.revision, answer["path"], inode)
+        self._copy_id = self.name, self.revision, answer["path"], inode
 
     def close(self) -> None:
         self._hold = None
         _entered.discard(self)
-        for _, part in self._parts:
-            part.close()
-
-    def _add_part(self, key: Key, part: "Lease") -> None:
-        """With another revision of a part, the whole is another copy."""
-        self._parts.append((key, part))
-        self._copy = (*self._copy, part._copy)
-        distinct = {other._copy: other._own_bytes for _, other in self._all_parts()}
-        self.bytes = self._own_bytes + sum(distinct.values())
-
-    @property
-    def _identity(self) -> tuple[str, str]:
-        return self.name, self.revision + "".join(part.revision for _, part in self._all_parts())
-
-    def _all_parts(self) -> Iterator[tuple[Key, "Lease"]]:
-        for key, part in self._parts:
-            yield key, part
-            yield from part._all_parts()
-
-    def _share(self) -> "Lease":
-        """One that is closed apart from this one, without its parts."""
-        twin = copy.copy(self)
-        twin._parts = []
-        return twin
 
     def __enter__(self) -> Self:
         _entered.add(self)
@@ -97,8 +69,9 @@ class Lease:
 
 def take_lease(answer: Loaded) -> Lease | None:
     """None if the snapshot was evicted since the answer was given."""
-    if (lock := answer["lock"]) is None:
-        return Lease(answer, None) if os.path.exists(answer["path"]) else None
+    if answer["lock"] is None:
+        return Lease(answer, None) if os.path.exists(local_spelling(answer["path"])) else None
+    lock = local_spelling(answer["lock"])
     try:
         hold = _holds.get(lock)
         if hold is None or not hold.is_at(lock):
@@ -109,3 +82,11 @@ def take_lease(answer: Loaded) -> Lease | None:
     except FileNotFoundError:
         return None
     return Lease(answer, hold)
+
+
+def cache_folder_of(path: Path) -> Path | None:
+    """The sidecar's cache folder that the path lies in, if any."""
+    for folder in (real := path.resolve(), *real.parents):
+        if os.path.exists(folder / "modelshelf.json") and os.path.isdir(folder / "snapshots"):
+            return folder
+    return None

@@ -1,1 +1,1 @@
-"""Threads, and waiting for them. Nothing here knows what a model is."""
+"""Thread pools, futures, locks and forks."""

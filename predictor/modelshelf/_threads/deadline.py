@@ -1,41 +1,54 @@
-"""Waiting for another thread's work, from a thread or an event loop, up to a caller's timeout."""
+"""Waiting for a future, from a thread or an event loop, up to a caller's timeout."""
 
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from modelshelf_sidecar.contract.errors import ModelNotReady
+from modelshelf_sidecar.contract.errors import ModelNotReady, ModelShelfError
 
 from .._sidecar.calls import parse_timeout
-from .future import Outcome
+from .future import Future
 
 T = TypeVar("T")
 
+Explain = Callable[[], ModelShelfError | None]
+
 
 class Deadline:
-    """It ends a wait for work that has not begun. Work that has begun is waited out.
+    """Ends the wait for work that has not begun. Work that has begun is waited for to its end."""
 
-    `unclaimed` gets a result that arrives for a caller that has left.
-    """
-
-    __slots__ = ("_end", "_name", "_timeout")
+    __slots__ = ("_name", "end", "timeout")
 
     def __init__(self, name: str, timeout: float | None) -> None:
-        self._name, self._timeout = name, timeout
-        self._end = None if timeout is None else time.monotonic() + parse_timeout(timeout)
+        self._name, self.timeout = name, timeout
+        self.end = None if timeout is None else time.monotonic() + parse_timeout(timeout)
 
-    def wait(self, outcome: Outcome[T], unclaimed: Callable[[T], None] | None = None) -> T:
+    def wait(
+        self,
+        future: Future[T],
+        unclaimed: Callable[[T], None] | None = None,
+        explain: Explain | None = None,
+    ) -> T:
+        """`unclaimed` is given a result that arrives after the caller has left.
+
+        `explain` may supply a more exact error than the usual one for a deadline that has passed.
+        """
         try:
-            if self._end is not None:
-                outcome.wait(self._end - time.monotonic())
-                self._give_up_unless_begun(outcome)
-            return outcome.result()
+            if self.end is not None:
+                future.wait(self.end - time.monotonic())
+                self._give_up_unless_begun(future, explain)
+            return future.result()
         except BaseException:
-            _abandon(outcome, unclaimed)
+            _abandon(future, unclaimed)
             raise
 
-    async def await_(self, outcome: Outcome[T], unclaimed: Callable[[T], None] | None = None) -> T:
+    async def wait_async(
+        self,
+        future: Future[T],
+        unclaimed: Callable[[T], None] | None = None,
+        explain: Explain | None = None,
+    ) -> T:
         import asyncio  # Imported late, as a program without a loop should not pay for it.
 
         loop, done = asyncio.get_running_loop(), asyncio.Event()
@@ -44,30 +57,30 @@ class Deadline:
             with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
                 loop.call_soon_threadsafe(done.set)
 
-        outcome.when_done(wake)
+        future.when_done(wake)
         try:
-            if self._end is not None:
+            if self.end is not None:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(self._end - time.monotonic()):
+                    async with asyncio.timeout(self.end - time.monotonic()):
                         await done.wait()
-                self._give_up_unless_begun(outcome)
+                self._give_up_unless_begun(future, explain)
             await done.wait()
-            return outcome.result()
+            return future.result()
         except BaseException:
-            _abandon(outcome, unclaimed)
+            _abandon(future, unclaimed)
             raise
 
-    def _give_up_unless_begun(self, outcome: Outcome[T]) -> None:
-        if outcome.cancel():
-            raise ModelNotReady(
+    def _give_up_unless_begun(self, future: Future[T], explain: Explain | None) -> None:
+        if future.cancel():
+            raise (explain() if explain else None) or ModelNotReady(
                 f"{self._name!r} was still loading, or busy with other calls, "
-                f"after {self._timeout:g} s: try again"
+                f"after {self.timeout:g} s: try again"
             )
 
 
 NO_DEADLINE = Deadline("", None)
 
 
-def _abandon(outcome: Outcome[T], unclaimed: Callable[[T], None] | None) -> None:
-    if not outcome.cancel() and unclaimed:
-        outcome.when_given(unclaimed)
+def _abandon(future: Future[T], unclaimed: Callable[[T], None] | None) -> None:
+    if not future.cancel() and unclaimed:
+        future.when_succeeded(unclaimed)

@@ -1,4 +1,4 @@
-"""The outcome of another thread's work, for one waiter."""
+"""The result of another thread's work, for one waiter."""
 
 import threading
 from collections import deque
@@ -8,14 +8,14 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Outcome(Generic[T]):
-    """A Future on two bare locks. Future's condition variable cost batching a third of its rate."""
+class Future(Generic[T]):
+    """Built on two bare locks: with concurrent.futures, batching loses a third of its rate."""
 
     __slots__ = ("_callbacks", "_error", "_pending", "_taken", "_value", "cancelled", "done")
 
     def __init__(self) -> None:
         self.done = self.cancelled = False
-        self._taken = threading.Lock()  # by the first of `begin` and `cancel`
+        self._taken = threading.Lock()  # taken by `begin` or `cancel`, whichever is first
         self._pending = threading.Lock()
         self._pending.acquire()
         self._error: BaseException | None = None
@@ -31,6 +31,16 @@ class Outcome(Generic[T]):
             self.cancelled = True
             self._finish()
         return self.cancelled
+
+    def run(self, work: Callable[[], T]) -> None:
+        """Does the work and keeps its result or error, unless it was cancelled first."""
+        if self.begin():
+            try:
+                value = work()
+            except BaseException as error:
+                self.fail(error)
+            else:
+                self.succeed(value)
 
     def succeed(self, value: T) -> None:
         self._value = value
@@ -55,7 +65,7 @@ class Outcome(Generic[T]):
         if self.done:
             self._call_back()
 
-    def when_given(self, take: Callable[[T], object]) -> None:
+    def when_succeeded(self, take: Callable[[T], object]) -> None:
         self.when_done(lambda: self.cancelled or self._error is not None or take(self._value))
 
     def _finish(self) -> None:

@@ -1,16 +1,25 @@
-"""For the steps that a library cannot do in two threads at once."""
+"""A lock that a forked child finds free, and a table with one lock or record for each key."""
 
-import os
 import threading
 import weakref
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
 
-_all: weakref.WeakSet["OneAtATime"] = weakref.WeakSet()
+from .fork import after_fork
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
 
 
-class OneAtATime:
+class ForkSafeLock:
+    """A child gets a new lock, because the thread that held the old one does not exist there."""
+
     def __init__(self) -> None:
+        self._reset()
+        after_fork(self, ForkSafeLock._reset)
+
+    def _reset(self) -> None:
         self._lock = threading.Lock()
-        _all.add(self)
 
     def __enter__(self) -> None:
         self._lock.acquire()
@@ -19,10 +28,19 @@ class OneAtATime:
         self._lock.release()
 
 
-def _renew_all() -> None:
-    """A holder does not live on in a child."""
-    for one in _all:
-        one._lock = threading.Lock()
+class PerKey(Generic[K, V]):
+    """Gives all threads the same object for a key. It is forgotten once nothing refers to it."""
 
+    def __init__(self, make: Callable[[K], V]) -> None:
+        self._make, self._lock = make, ForkSafeLock()
+        self._objects: weakref.WeakValueDictionary[K, V] = weakref.WeakValueDictionary()
 
-os.register_at_fork(after_in_child=_renew_all)
+    def __getitem__(self, key: K) -> V:
+        with self._lock:
+            if (found := self._objects.get(key)) is None:
+                found = self._objects[key] = self._make(key)
+            return found
+
+    def values(self) -> list[V]:
+        with self._lock:
+            return list(self._objects.values())

@@ -7,6 +7,7 @@ import sys
 
 from modelshelf_sidecar.contract import errors
 
+from .._sidecar.encoding import is_ascii_locale
 from ._parser import build_parser
 from ._show import show_error
 
@@ -27,6 +28,7 @@ _EXIT_CODES: dict[type[errors.ModelShelfError], int] = {
 
 
 def main() -> None:
+    _restart_in_utf8_mode_if_needed()
     logging.getLogger().addHandler(logging.NullHandler())  # The libraries would log signed URLs.
     arguments = build_parser().parse_args()
     try:
@@ -39,3 +41,9 @@ def main() -> None:
         sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:  # as after `modelshelf ls | head`
         os._exit(128 + signal.SIGPIPE)
+
+
+def _restart_in_utf8_mode_if_needed() -> None:
+    """Under an ASCII locale, Python could neither open nor print a name in another script."""
+    if is_ascii_locale() and "utf8" not in sys._xoptions:
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])

@@ -3,20 +3,21 @@
 import gc
 import os
 from argparse import Namespace
-from contextlib import closing
+from collections.abc import Callable
+from functools import cache, partial
 from importlib.util import find_spec
-from typing import Any, cast
+from typing import Any
 
 from modelshelf_sidecar.config.options import GATEWAY_OPTIONS, OPTIONS
 from modelshelf_sidecar.config.settings import Settings, check_listen, checked, read_and_start_log
 from modelshelf_sidecar.contract.addresses import parse_address
 from modelshelf_sidecar.contract.errors import BadRequest
 
-from .. import runtimes
+from .._arguments import make_config
 from .._sidecar.embedded import EmbeddedTransport
 from .._sidecar.sources import Sources, identity
 from .._sidecar.transport import Transport
-from ..predictor import Predictor
+from ..predictor import Predictor, host_of
 from ._plugins import imported, runtime_from
 
 GATEWAY_ADDRESS = "127.0.0.1:8080"
@@ -33,6 +34,7 @@ def gateway(arguments: Namespace) -> None:
     check_listen(settings)
     if not find_spec("numpy"):
         raise BadRequest("the gateway needs NumPy: pip install 'modelshelf[gateway]'")
+    from ..gateway._limits import Timeouts
     from ..gateway._server import serve
 
     token, sidecar = settings.token(), own.pop("sidecar", None)
@@ -40,18 +42,20 @@ def gateway(arguments: Namespace) -> None:
         own["loader"] = imported(own["loader"], "--loader")
     if "runtime" in own:
         own["runtime"] = runtime_from(own["runtime"])
+    connect: Callable[[], Transport]
     if flags["sidecar"] or (sidecar and not (flags["models"] or flags["model"])):
         _refuse_flags_of_serve(flags)
-        transport = Transport(sidecar, token)
+        connect = partial(Transport, sidecar, token)
     else:
-        transport = _own_sidecar(flags, checked(settings), given)
-    # A collection stops every request, and takes a tenth of a second to go through torch. Later
-    # than this, a freeze would keep the models of that moment for ever.
+        connect = partial(_own_sidecar, flags, checked(settings), given)
+    # A garbage collection stops every request, for a tenth of a second once torch is imported.
+    # Frozen objects are not looked through. The last freeze comes before the first model loads,
+    # since a frozen model would never be freed.
     if own.keys().isdisjoint(["loader", "runtime"]):
-        runtimes._before_first_model.append(gc.freeze)
+        own["after_import"] = cache(gc.freeze)
     gc.freeze()
-    with closing(transport), Predictor(sidecar=cast(str, transport), **own) as predictor:
-        serve(predictor, settings.listen, token, settings.preload)
+    with Predictor._from_config(make_config(**own), connect) as predictor:
+        serve(host_of(predictor), Timeouts(), settings.listen, token, settings.preload)
 
 
 def _refuse_flags_of_serve(flags: dict[str, Any]) -> None:
@@ -63,7 +67,7 @@ def _refuse_flags_of_serve(flags: dict[str, Any]) -> None:
 
 
 def _own_sidecar(flags: dict[str, Any], settings: Settings, given: dict[str, Any]) -> Transport:
-    """It reads the same settings again."""
+    """Starts a sidecar, which is passed the flags and reads the settings from them itself."""
     passed = {
         key: flags[key] or os.environ.get(f"MODELSHELF_{key.upper()}", "").strip() or None
         for key in ("config", *(option.key for option in OPTIONS))

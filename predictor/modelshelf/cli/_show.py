@@ -19,6 +19,8 @@ from modelshelf_sidecar.contract.wire import (
 )
 from modelshelf_sidecar.shared.text import one_line
 
+from .._sidecar.calls import is_gone
+
 
 def answer(arguments: Namespace, data: object, text: str) -> None:
     if arguments.json:
@@ -86,8 +88,9 @@ def status(model: ModelStatus, predictors: list[PredictorStats]) -> str:
     latest = nothing if model["latest"] is None else f"version {model['latest']}"
     if newer := model.get("held_below"):
         latest += f"; LATEST holds it below version {newer}"
+    state = "gone: it has been deleted at its source" if is_gone(model) else model["state"]
     versions = ", ".join(map(str, model["versions"][-10:])) or "-"
-    facts = [["model", model["name"]], ["state", model["state"]], ["latest", latest]]
+    facts = [["model", model["name"]], ["state", state], ["latest", latest]]
     facts.append(["versions", f"…, {versions}" if len(model["versions"]) > 10 else versions])
     facts.append(["last checked", _ago(model["last_checked"])])
     facts += (["checksums", _checksums(snapshot)] for snapshot in model["snapshots"])
@@ -163,7 +166,7 @@ def _model_row(status: ModelStatus) -> list[str]:
     kinds = {h if h in ("pin", "process", "sidecar") else "lease" for h in holders}
     return [
         status["name"],
-        status["state"],
+        "gone" if is_gone(status) else status["state"],
         _or_dash(status["latest"]),
         ",".join(map(str, sorted({snapshot["version"] for snapshot in snapshots}))) or "-",
         "-" if size is None else format_size(size),

@@ -1,6 +1,5 @@
 """The Open Inference Protocol over REST, with Triton's extensions for binary and the repository."""
 
-import asyncio
 import math
 import re
 from collections.abc import Mapping
@@ -15,8 +14,8 @@ from modelshelf_sidecar.contract.errors import BadRequest, ModelNotReady
 from .._protocols import tensors as protocol
 from .._protocols.payloads import named_arrays, texts_if_possible
 from ..runtimes._base import Spec
-from ._inference import holding
-from ._routes import MODEL, Call, json_response, parse_json, route
+from ._inference import hold, run
+from ._routes import MODEL, GatewayRequest, Route, json_response, parse_json
 
 T = TypeVar("T")
 
@@ -30,7 +29,7 @@ class _Output(msgspec.Struct):
     parameters: dict[str, Any] | None = None
 
 
-class _Request(msgspec.Struct):
+class _InferenceRequest(msgspec.Struct):
     inputs: list[protocol.Tensor]
     outputs: list[_Output] | None = None
     id: str | None = None
@@ -45,62 +44,65 @@ class _Load(msgspec.Struct):
     parameters: dict[str, Any] | None = None
 
 
-async def infer(call: Call) -> web.Response:
-    head, binary = protocol.split(call.body, call.headers)
-    request = _parsed(head, _Request)
-    asked = {output.name: output.parameters or {} for output in request.outputs or ()}
+async def infer(request: GatewayRequest) -> web.Response:
+    head, binary = protocol.split(request.body, request.headers)
+    inference = _parsed(head, _InferenceRequest)
+    asked = {output.name: output.parameters or {} for output in inference.outputs or ()}
     if any(parameters.get("classification") for parameters in asked.values()):
         raise BadRequest("the parameter classification is not served: ask for the scores")
-    _check_sizes(request.inputs)
-    arrays = protocol.decode(request.inputs, binary)
-    async with holding(call) as held:
-        output = await held.run(_input(arrays, held.inputs))
-    names = list(held.outputs or asked)
+    _check_sizes(inference.inputs)
+    arrays = protocol.decode(inference.inputs, binary)
+    async with hold(request) as model:
+        output = await run(model, _input(arrays, model.description.inputs))
+    names = list(model.description.outputs or asked)
     arrays = _chosen(named_arrays(output, names[0] if len(names) == 1 else None), asked)
-    usual = (request.parameters or {}).get("binary_data_output")
+    usual = (inference.parameters or {}).get("binary_data_output")
     in_binary = [name for name in arrays if asked.get(name, {}).get("binary_data", usual)]
-    message = {"model_name": call.name, "model_version": str(held.version), "id": request.id or ""}
+    served = str(model.description.version)
+    message = {"model_name": request.name, "model_version": served, "id": inference.id or ""}
     body, headers = protocol.encode(message, "outputs", arrays, in_binary)
     return web.Response(body=body, headers=headers)
 
 
-async def server_metadata(call: Call) -> web.Response:
+async def server_metadata(request: GatewayRequest) -> web.Response:
     extensions = ["binary_tensor_data", "model_repository"]
     return json_response({"name": "modelshelf", "version": _VERSION, "extensions": extensions})
 
 
-async def live(call: Call) -> web.Response:
+async def live(request: GatewayRequest) -> web.Response:
     return json_response({"live": True})
 
 
-async def ready(call: Call) -> web.Response:
-    if not call.gateway.is_ready:
+async def ready(request: GatewayRequest) -> web.Response:
+    if not request.gateway.is_ready:
         raise ModelNotReady("the gateway is preloading or stopping: ask again")
     return json_response({"ready": True})
 
 
-async def model_metadata(call: Call) -> web.Response:
+async def model_metadata(request: GatewayRequest) -> web.Response:
     """Only a loaded model can tell of its tensors."""
-    async with holding(call) as held:
-        versions = await call.gateway.repository.versions(call.name)
-    tensors = {"inputs": _described(held.inputs), "outputs": _described(held.outputs)}
-    about = {"name": call.name, "versions": list(map(str, versions)), "platform": "modelshelf"}
+    async with hold(request) as model:
+        versions = await request.gateway.models.versions(request.name)
+    inputs, outputs = model.description.inputs, model.description.outputs
+    tensors = {"inputs": _described(inputs), "outputs": _described(outputs)}
+    about = {"name": request.name, "versions": list(map(str, versions)), "platform": "modelshelf"}
     return json_response(about | tensors)
 
 
-async def model_ready(call: Call) -> web.Response:
-    await call.gateway.repository.versions(call.name, call.version)
-    return json_response({"name": call.name, "ready": True})
+async def model_ready(request: GatewayRequest) -> web.Response:
+    if not request.gateway.models.is_loaded(request.name, request.version):
+        await request.gateway.models.versions(request.name, request.version)
+    return json_response({"name": request.name, "ready": True})
 
 
-async def list_loaded(call: Call) -> web.Response:
-    return json_response({"models": list(call.gateway.repository.loaded())})
+async def list_loaded(request: GatewayRequest) -> web.Response:
+    return json_response({"models": list(request.gateway.models.loaded())})
 
 
-async def index(call: Call) -> web.Response:
-    repository = call.gateway.repository
-    names = [] if _parsed(call.body or b"{}", _Index).ready else await repository.names()
-    loaded = repository.loaded()
+async def index(request: GatewayRequest) -> web.Response:
+    models = request.gateway.models
+    names = [] if _parsed(request.body or b"{}", _Index).ready else await models.names()
+    loaded = models.loaded()
     entries = [{"name": name} for name in names if name not in loaded]
     entries += (
         {"name": name, "version": str(number), "state": "READY"}
@@ -110,30 +112,30 @@ async def index(call: Call) -> web.Response:
     return json_response(sorted(entries, key=lambda entry: entry["name"]))
 
 
-async def load(call: Call) -> web.Response:
-    if _parsed(call.body or b"{}", _Load).parameters:
+async def load(request: GatewayRequest) -> web.Response:
+    if _parsed(request.body or b"{}", _Load).parameters:
         raise BadRequest("a model's config and files come from its source: upload them there")
-    await call.gateway.repository.load(call.name)
-    return json_response({"name": call.name, "load": True})
+    await request.gateway.models.load(request.name)
+    return json_response({"name": request.name, "load": True})
 
 
-async def unload(call: Call) -> web.Response:
-    await asyncio.to_thread(call.gateway.repository.unload, call.name)
-    return json_response({"name": call.name, "unload": True})
+async def unload(request: GatewayRequest) -> web.Response:
+    await request.gateway.models.unload_async(request.name)
+    return json_response({"name": request.name, "unload": True})
 
 
 _VERSION = version("modelshelf")
 ROUTES = [
-    route("POST", f"/v2/models/{MODEL}/infer", infer),
-    route("GET HEAD", "/v2/health/live", live, is_probe=True),
-    route("GET HEAD", "/v2/health/ready", ready, is_probe=True),
-    route("GET", "/v2", server_metadata),
-    route("GET", "/v[12]/models", list_loaded),
-    route("GET", f"/v2/models/{MODEL}/ready", model_ready),
-    route("GET", f"/v2/models/{MODEL}", model_metadata),
-    route("POST", "/v2/repository/index", index),
-    route("POST", "/v2/repository/models/(?P<name>.+)/load", load),
-    route("POST", "/v2/repository/models/(?P<name>.+)/unload", unload),
+    Route("POST", f"/v2/models/{MODEL}/infer", infer),
+    Route("GET HEAD", "/v2/health/live", live, is_open=True),
+    Route("GET HEAD", "/v2/health/ready", ready, is_open=True),
+    Route("GET", "/v2", server_metadata),
+    Route("GET", "/v[12]/models", list_loaded),
+    Route("GET", f"/v2/models/{MODEL}/ready", model_ready),
+    Route("GET", f"/v2/models/{MODEL}", model_metadata),
+    Route("POST", "/v2/repository/index", index),
+    Route("POST", "/v2/repository/models/(?P<name>.+)/load", load),
+    Route("POST", "/v2/repository/models/(?P<name>.+)/unload", unload),
 ]
 
 

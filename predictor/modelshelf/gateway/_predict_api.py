@@ -8,14 +8,14 @@ from aiohttp import web
 from modelshelf_sidecar.contract.errors import BadRequest
 
 from .._protocols.payloads import are_rows, as_rows, columns, plain
-from ._inference import holding
-from ._routes import MODEL, Call, json_response, parse_json, route
+from ._inference import hold, run, run_on_each
+from ._routes import MODEL, GatewayRequest, Route, json_response, parse_json
 
 _ANSWERS = {"instances": "predictions", "inputs": "outputs"}
 
 
-async def predict(call: Call) -> web.Response:
-    body = parse_json(call.body, object_hook=_bytes_from_base64)
+async def predict(request: GatewayRequest) -> web.Response:
+    body = parse_json(request.body, object_hook=_bytes_from_base64)
     if not isinstance(body, dict) or len(keys := _ANSWERS.keys() & body.keys()) != 1:
         raise BadRequest('send JSON with either "instances", a list of examples, or "inputs"')
     if body.get("signature_name") not in (None, "", "serving_default"):
@@ -23,19 +23,19 @@ async def predict(call: Call) -> web.Response:
     input = body[key := keys.pop()]
     if key == "instances" and not isinstance(input, list):
         raise BadRequest('"instances" must be a list, with an entry for each example')
-    async with holding(call) as held:
-        by_rows = key == "instances" and held.takes_tensors
-        takes_columns = by_rows and not held.takes_a_table and are_rows(input)
-        run = held.run_on_each if key == "instances" else held.run
-        output = await run(columns(input) if takes_columns else input)
+    async with hold(request) as model:
+        by_rows = key == "instances" and model.description.takes_tensors
+        takes_columns = by_rows and model.description.kind != "table" and are_rows(input)
+        call = run_on_each if key == "instances" else run
+        output = await call(model, columns(input) if takes_columns else input)
     if isinstance(output := plain(output), dict) and by_rows and _are_columns(output, input):
         output = as_rows(output)
     return json_response({_ANSWERS[key]: output})
 
 
-async def status(call: Call) -> web.Response:
-    """With the fields of both. A version is available if a request could have it loaded."""
-    versions = await call.gateway.repository.versions(call.name, call.version)
+async def status(request: GatewayRequest) -> web.Response:
+    """It has the fields of both servers. A version is available if a request could load it."""
+    versions = await request.gateway.models.versions(request.name, request.version)
     states = [
         {
             "version": str(n),
@@ -43,19 +43,19 @@ async def status(call: Call) -> web.Response:
             "status": {"error_code": "OK", "error_message": ""},
         }
         for n in reversed(versions)
-        if call.version in (None, n)
+        if request.version in (None, n)
     ]
-    return json_response({"name": call.name, "ready": True, "model_version_status": states})
+    return json_response({"name": request.name, "ready": True, "model_version_status": states})
 
 
-async def alive(call: Call) -> web.Response:
+async def alive(request: GatewayRequest) -> web.Response:
     return json_response({"status": "alive"})
 
 
 ROUTES = [
-    route("POST", f"/v1/models/{MODEL}(?::|%3[Aa])predict", predict),
-    route("GET", f"/v1/models/{MODEL}", status),
-    route("GET HEAD", "", alive, is_probe=True),
+    Route("POST", f"/v1/models/{MODEL}(?::|%3[Aa])predict", predict),
+    Route("GET", f"/v1/models/{MODEL}", status),
+    Route("GET HEAD", "", alive, is_open=True),
 ]
 
 

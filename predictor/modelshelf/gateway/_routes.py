@@ -1,7 +1,6 @@
 """What the protocols' modules declare their routes with, and what a handler is given."""
 
 import json
-import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,40 +9,34 @@ from aiohttp import web
 
 from modelshelf_sidecar.contract.errors import BadRequest
 
-from .._protocols.repository import Repository
-from ..predictor import Predictor
+from .._models.host import ModelHost
+from ._limits import Timeouts
 
 # Clients differ in whether they escape a name's slash, so a name is all up to what follows it.
 MODEL = r"(?P<name>.+?)(?:/versions/(?P<version>[^/]+))?"
 
 
+@dataclass
 class Gateway:
-    def __init__(self, predictor: Predictor) -> None:
-        self.predictor, self.repository = predictor, Repository(predictor)
-        self.is_ready = False
+    models: ModelHost
+    timeouts: Timeouts
+    is_ready: bool = False
 
 
 @dataclass(slots=True)
-class Call:
+class GatewayRequest:
     gateway: Gateway
-    name: str
+    name: str  # empty if the route names no model
     version: int | None
     headers: Mapping[str, str]
     body: bytes
 
 
-Handler = Callable[[Call], Awaitable[web.Response]]
-
-
 class Route(NamedTuple):
-    methods: tuple[str, ...]
-    path: re.Pattern[str]
-    handler: Handler
-    is_probe: bool  # It needs no token, and answers under any load.
-
-
-def route(methods: str, path: str, handler: Handler, is_probe: bool = False) -> Route:
-    return Route(tuple(methods.split()), re.compile(f"{path}/?"), handler, is_probe)
+    methods: str  # with spaces between them
+    path: str  # a pattern, which may have the groups `name` and `version`
+    handler: Callable[[GatewayRequest], Awaitable[web.Response]]
+    is_open: bool = False  # It needs no token, and answers under any load.
 
 
 def parse_json(body: bytes, **hooks: Any) -> Any:

@@ -15,9 +15,9 @@ from modelshelf_sidecar.shared.descriptors import allow_more_descriptors
 from modelshelf_sidecar.shared.http_server.guard import Guard
 from modelshelf_sidecar.shared.http_server.listening import listen
 
-from ..predictor import Predictor
+from .._models.host import ModelHost
 from ._app import make_server
-from ._limits import Traffic
+from ._limits import RequestLimiter, Timeouts
 from ._routes import Gateway
 
 log = logging.getLogger("modelshelf")
@@ -26,21 +26,25 @@ _RETRY_SECONDS = 0.5
 
 
 def serve(
-    predictor: Predictor, address: Address, token: str | None, preload: Iterable[str]
+    models: ModelHost,
+    timeouts: Timeouts,
+    address: Address,
+    token: str | None,
+    preload: Iterable[str],
 ) -> None:
     allow_more_descriptors()
     guard = Guard(token, on_tcp=isinstance(address, TcpAddress), whose="gateway")
-    uvloop.run(_serve(Gateway(predictor), guard, address, preload))
+    uvloop.run(_serve(Gateway(models, timeouts), guard, address, preload))
 
 
 async def _serve(gateway: Gateway, guard: Guard, address: Address, preload: Iterable[str]) -> None:
-    signalled, traffic = asyncio.Event(), Traffic()
+    signalled, limiter = asyncio.Event(), RequestLimiter()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
 
-    drain = partial(traffic.drain, hurry=signalled)
+    drain = partial(limiter.drain, gateway.timeouts.drain, hurry=signalled)
     async with AsyncExitStack() as stack:
-        address = await listen(stack, make_server(gateway, guard, traffic), address, drain=drain)
+        address = await listen(stack, make_server(gateway, guard, limiter), address, drain=drain)
         log.info("the gateway answers at %s", address)
         warming = asyncio.create_task(_warm_up(gateway, preload))
         await signalled.wait()
@@ -53,12 +57,15 @@ async def _warm_up(gateway: Gateway, names: Iterable[str]) -> None:
     async def load(name: str) -> None:
         while True:
             try:
-                async with gateway.predictor._holding(name):
+                async with gateway.models.hold(name):
                     return
             except SidecarUnavailable:  # It may start after us.
                 await asyncio.sleep(_RETRY_SECONDS)
-            except (ModelShelfError, SystemExit) as error:
+            except ModelShelfError as error:
                 log.warning("going on without %r in memory: %s", name, error)
+                return
+            except Exception:  # Nobody awaits this task, and the gateway must still become ready.
+                log.exception("going on without %r in memory", name)
                 return
 
     await asyncio.gather(*map(load, names))

@@ -11,47 +11,48 @@ from aiohttp import web
 from modelshelf_sidecar.contract.errors import BadRequest
 
 from .._protocols.payloads import plain
-from ._inference import holding
-from ._routes import Call, json_response, parse_json, route
+from ._inference import hold, run
+from ._routes import GatewayRequest, Route, json_response, parse_json
 
 _FIELDS = (b"data=", b"body=")  # where handlers look for their input
 
 
-async def predict(call: Call) -> web.Response:
-    async with holding(call) as held:
-        output = await held.run(_input(call, held.takes_bodies), in_rows=False)
+async def predict(request: GatewayRequest) -> web.Response:
+    async with hold(request) as model:
+        input = _input(request, is_handler=model.description.kind == "handler")
+        output = await run(model, input, in_rows=False)
     if isinstance(output, str):
         return web.Response(text=output)
     return web.Response(body=output) if isinstance(output, bytes) else json_response(plain(output))
 
 
-async def ping(call: Call) -> web.Response:
-    is_ready = call.gateway.is_ready
+async def ping(request: GatewayRequest) -> web.Response:
+    is_ready = request.gateway.is_ready
     return json_response(
         {"status": "Healthy" if is_ready else "Unhealthy"}, 200 if is_ready else 503
     )
 
 
 ROUTES = [
-    route("POST PUT", r"/predictions/(?P<name>[^/]+)(?:/(?P<version>[^/]+))?", predict),
-    route("GET HEAD", "/ping", ping, is_probe=True),
+    Route("POST PUT", r"/predictions/(?P<name>[^/]+)(?:/(?P<version>[^/]+))?", predict),
+    Route("GET HEAD", "/ping", ping, is_open=True),
 ]
 
 
-def _input(call: Call, takes_bodies: bool) -> Any:
+def _input(request: GatewayRequest, is_handler: bool) -> Any:
     """A handler gets bytes unless their type is named. Other models get what the bytes hold."""
-    named, body = call.headers.get("Content-Type", ""), call.body
+    named, body = request.headers.get("Content-Type", ""), request.body
     if (kind := named.partition(";")[0].strip().lower()).endswith("json"):
         return parse_json(body)
     if kind == "multipart/form-data":
         body = _only_part(named, body)
     elif kind == "application/x-www-form-urlencoded" and body.startswith(_FIELDS):
         body = unquote_to_bytes(body.partition(b"=")[2].replace(b"+", b" "))
-    if not (takes_bodies or kind.startswith("text/")):
+    if not (is_handler or kind.startswith("text/")):
         with suppress(BadRequest):
             if isinstance(parsed := parse_json(body), list | dict):
                 return parsed
-    if kind.startswith("text/") or not takes_bodies:
+    if kind.startswith("text/") or not is_handler:
         with suppress(UnicodeDecodeError):
             return body.decode("utf-8-sig")
     return body

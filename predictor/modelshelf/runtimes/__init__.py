@@ -5,7 +5,6 @@ A runtime is a module with `load(files, options)`, imported when it is first nee
 
 import importlib
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -14,7 +13,8 @@ from typing import Any
 
 from modelshelf_sidecar.contract.errors import InvalidModel, ModelShelfError
 
-from .._threads.locks import OneAtATime
+from .._sidecar.encoding import check_encodable
+from .._threads.locks import ForkSafeLock
 from ._options import inherited
 
 __all__ = ["load"]
@@ -31,8 +31,7 @@ _RUNTIMES = {
     "savedmodel": "tensorflow",
     "torchserve": "torchserve",
 }
-_importing = OneAtATime()
-_before_first_model: list[Callable[[], None]] = []  # to run once its library is imported
+_importing = ForkSafeLock()
 
 
 def load(
@@ -54,6 +53,7 @@ def load(
     given = {"device": device, "trust_code": trust_code}
     overrides: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     options = replace(inherited.get(), module=module, method=method, **overrides)
+    check_encodable(path)
     files = find(Path(path), weights_only=module is not None)
     if (name := _RUNTIMES.get(files.format)) is None:
         raise InvalidModel(
@@ -66,6 +66,8 @@ def load(
             f"a model in the {files.format} format needs {missing.name}: "
             f"pip install 'modelshelf[{name}]'"
         ) from None
+    if options.after_import:
+        options.after_import()
     try:
         return runtime.load(files, options)
     except (ModelShelfError, MemoryError):
@@ -80,7 +82,4 @@ def load(
 @cache
 def _runtime(name: str) -> ModuleType:
     with _importing:  # The libraries share packages, whose circular imports break between threads.
-        runtime = importlib.import_module(f"._{name}", __name__)
-        while _before_first_model:
-            _before_first_model.pop()()
-        return runtime
+        return importlib.import_module(f"._{name}", __name__)

@@ -1,12 +1,19 @@
-"""What the runtimes give."""
+"""What the runtimes give: a model that can be called, and a description of it."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+from .._sidecar.lease import Lease
+
+# What a model takes: named tensors, the rows of a table, what a transformers pipeline does, a
+# request's body as a TorchServe handler does, or something that only its loader's author knows.
+Kind = Literal["tensors", "table", "pipeline", "handler", "other"]
 
 
 class Spec(NamedTuple):
-    """Of one tensor."""
+    """The type and shape of one tensor."""
 
     dtype: Any  # NumPy's
     shape: tuple[int, ...] | None  # -1 for a length that can vary
@@ -19,14 +26,35 @@ class Spec(NamedTuple):
         return cls(dtype, fixed, as_bytes)
 
 
-class Model(ABC):
-    """Called with one input. All else is passed on to the library's own object, `model`."""
+class Batching(NamedTuple):
+    size: int
+    delay: float
+
+
+class Description(NamedTuple):
+    """All that a server needs to know to turn a request into a call. It is plain data."""
+
+    version: int
+    revision: str
+    kind: Kind
+    inputs: Mapping[str, Spec]  # empty if the model does not name them
+    outputs: Mapping[str, Spec]
+    task: str | None  # a pipeline's
+    batching: Batching | None
+
+    @property
+    def takes_tensors(self) -> bool:
+        return self.kind in ("tensors", "table")
+
+
+class RuntimeModel(ABC):
+    """Called with one input. Other attributes are those of the library's own object, `model`."""
 
     model: Any
-    _batching: tuple[int, float] | None = None  # its own size and delay, if it names them
-    _inputs: Mapping[str, Spec] = {}  # as far as it tells of them
+    _kind: Kind = "other"
+    _batching: Batching | None = None  # if the model's own files ask for it
+    _inputs: Mapping[str, Spec] = {}
     _outputs: Mapping[str, Spec] = {}
-    _takes_bodies = False  # It reads a request's bytes itself.
 
     @abstractmethod
     def __call__(self, input: Any) -> Any: ...
@@ -41,8 +69,25 @@ class Model(ABC):
         return getattr(self.model, name)
 
 
+def describe(model: Any, lease: Lease, batching: Batching | None) -> Description:
+    """`batching` is the predictor's, which a model's own takes the place of."""
+    plain = Description(lease.version, lease.revision, "other", {}, {}, None, batching)
+    if isinstance(model, RuntimeModel):
+        return plain._replace(
+            kind=model._kind,
+            inputs=model._inputs,
+            outputs=model._outputs,
+            batching=model._batching or batching,
+        )
+    # If transformers has not been imported, nothing can be one of its pipelines.
+    pipeline: Any = getattr(sys.modules.get("transformers.pipelines.base"), "Pipeline", ())
+    if isinstance(model, pipeline):
+        return plain._replace(kind="pipeline", task=model.task)
+    return plain
+
+
 def run_batch(model: Any, items: list[Any], built_in: bool) -> Any:
-    if isinstance(model, Model):
+    if isinstance(model, RuntimeModel):
         return model._batch(items)
     if built_in:  # A pipeline is handed out as it is, so it has no `_batch`.
         from . import _transformers

@@ -7,26 +7,28 @@ from typing import Any
 
 from modelshelf_sidecar.contract.errors import InvalidModel
 
-from .._sidecar.lease import Key, Lease
+from .._sidecar.lease import Lease
+from .._sidecar.lease_tree import Key, LeaseTree, RevisionId
 from .._sidecar.transport import Transport
 from . import load
 from ._options import Options, inherited
 
 
-class PartFailed(InvalidModel):
-    """Says which, so that a lower version of that part can be tried."""
+class StepFailed(InvalidModel):
+    """Says which step of an ensemble did not load, so that a lower version of it can be tried."""
 
-    identity: tuple[str, str]
+    revision_id: RevisionId
 
     @classmethod
-    def of(cls, part: Lease, error: InvalidModel) -> "PartFailed":
-        failed = cls(f"its step {part.name!r} does not load: {error}")
-        failed.identity = error.identity if isinstance(error, PartFailed) else part._identity
+    def of(cls, step: LeaseTree, error: InvalidModel) -> "StepFailed":
+        failed = cls(f"its step {step.name!r} does not load: {error}")
+        failed.revision_id = (error if isinstance(error, StepFailed) else step).revision_id
         return failed
 
 
 class Runtime(ABC):
-    _is_elsewhere = False  # Its models are in another process, so their size cannot be measured.
+    _is_remote = False  # Its models are in another process, so their size cannot be measured.
+    _is_built_in = False  # It runs no loader of the user's, so a model may be loaded twice.
     _max_models: int | None = None
 
     def __init__(self) -> None:
@@ -35,30 +37,30 @@ class Runtime(ABC):
     def _open(self, transport: Transport, options: Options) -> None:
         self._options = options
 
-    def _parts(self, lease: Lease) -> list[Key]:
-        """The names and versions of the other models that this one is made of."""
+    def _steps(self, lease: Lease) -> list[Key]:
+        """The other models that this one is made of, if it is an ensemble."""
         return []
 
     @abstractmethod
-    def _load(self, lease: Lease) -> Any: ...
+    def _load(self, files: LeaseTree) -> Any: ...
 
     def _unload(self, model: Any) -> None:  # noqa: B027
-        """Besides dropping it."""
+        """Frees whatever dropping the object would not."""
 
     def _close(self) -> None:  # noqa: B027
-        """After all have been unloaded."""
+        """Called after all models have been unloaded."""
 
 
 class InProcess(Runtime):
-    """A `loader=`, or else whatever the files are found to be."""
+    """Loads with a `loader=`, or else with the built-in runtime for the files' format."""
 
     def __init__(self, loader: Callable[[Path], Any] | None) -> None:
         super().__init__()
-        self._loader = loader or load
+        self._loader, self._is_built_in = loader or load, loader is None
 
-    def _load(self, lease: Lease) -> Any:
+    def _load(self, files: LeaseTree) -> Any:
         token = inherited.set(self._options)
         try:
-            return self._loader(lease.path)
+            return self._loader(files.lease.path)
         finally:
             inherited.reset(token)

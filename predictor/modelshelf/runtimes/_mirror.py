@@ -13,8 +13,8 @@ _MAX_COPIED_BYTES = 64 << 20
 class Mirror:
     """Weights and large files are linked. The others are copied, since root ignores their mode."""
 
-    def __init__(self) -> None:
-        self._left = _MAX_COPIED_BYTES
+    def __init__(self, copy_all: bool = False) -> None:
+        self._copy_all, self._left = copy_all, _MAX_COPIED_BYTES
 
     def add(self, source: Path, target: Path, above: frozenset[Path] = frozenset()) -> None:
         if source.is_dir() and (real := source.resolve()) not in above:
@@ -24,7 +24,8 @@ class Mirror:
         elif source.is_file():
             target.parent.mkdir(parents=True, exist_ok=True)
             status = source.stat()
-            if status.st_size > min(_SMALL_BYTES, self._left) or formats.model_stem(source.name):
+            is_large = status.st_size > min(_SMALL_BYTES, self._left)
+            if not self._copy_all and (is_large or formats.model_stem(source.name)):
                 target.symlink_to(source)
             else:
                 shutil.copyfile(source, target)

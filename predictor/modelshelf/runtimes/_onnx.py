@@ -1,5 +1,12 @@
 """ONNX Runtime."""
 
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import numpy
@@ -13,6 +20,8 @@ from ._options import Options
 from ._tensors import SpecifiedModel, Tensors
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
+# How protobuf writes the key "location" of a tensor's external data, and then its value's length.
+_LOCATION = re.compile(rb"\n\x08location\x12([\x80-\xff]?[\x00-\x7f])")
 
 
 def load(files: ModelFiles, options: Options) -> "OnnxModel":
@@ -28,7 +37,38 @@ def load(files: ModelFiles, options: Options) -> "OnnxModel":
             raise InvalidModel("this onnxruntime has no CUDA: install onnxruntime-gpu in its place")
         index = options.device.partition(":")[2] or "0"
         providers.insert(0, ("CUDAExecutionProvider", {"device_id": index}))
-    return OnnxModel(onnxruntime.InferenceSession(str(files.one()), settings, providers))
+    file = files.one()
+    with nullcontext(file) if options.may_map(file) else _private_copy(file) as source:
+        return OnnxModel(onnxruntime.InferenceSession(str(source), settings, providers))
+
+
+@contextmanager
+def _private_copy(file: Path) -> Iterator[Path]:
+    """ONNX Runtime maps external data files. A mapping outlasts the deletion of its file."""
+    if not (names := _external_data(file)):
+        yield file
+        return
+    with tempfile.TemporaryDirectory(prefix="modelshelf-onnx-") as folder:
+        for name in (file.name, *names):
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file.parent / name, Path(folder, name))
+        yield Path(folder, file.name)
+
+
+def _external_data(file: Path) -> set[str]:
+    """The files beside the model that it names. ONNX Runtime refuses those that lie elsewhere."""
+    content, names = file.read_bytes(), set()
+    for entry in _LOCATION.finditer(content):
+        length = sum((byte & 0x7F) << (7 * place) for place, byte in enumerate(entry[1]))
+        names.add(os.fsdecode(content[entry.end() : entry.end() + length]))
+    homes = file.parent.resolve(), file.resolve().parent
+    return {
+        name
+        for name in names
+        if not os.path.isabs(name) and ".." not in Path(name).parts
+        if os.path.isfile(file.parent / name)
+        if any(map((file.parent / name).resolve().is_relative_to, homes))
+    }
 
 
 class OnnxModel(SpecifiedModel):

@@ -14,6 +14,8 @@ def is_whole_table(rows: Any) -> bool:
 
 
 class TableModel(TensorModel):
+    _kind = "table"
+
     def __init__(self, model: Any, method: Callable[[Any], Any]) -> None:
         self.model, self._method = model, method
 

@@ -12,7 +12,7 @@ import numpy
 
 from modelshelf_sidecar.contract.errors import BadRequest, InvalidModel
 
-from ._base import Model, Spec
+from ._base import Kind, RuntimeModel, Spec
 
 Tensors = dict[Any, Any]  # a call's inputs, by name or by position
 
@@ -24,12 +24,13 @@ class Rows:
     input: Any
 
 
-class TensorModel(Model):
+class TensorModel(RuntimeModel):
     """An item is one example, without the batch's dimension.
 
     Where the model says what rank it takes, an item that has that rank counts as rows of a batch.
     """
 
+    _kind: Kind = "tensors"
     _has_split_one = False
 
     @abstractmethod

@@ -13,7 +13,7 @@ import torch
 
 from modelshelf_sidecar.contract.errors import InvalidModel
 
-from .._threads.locks import OneAtATime
+from .._threads.locks import ForkSafeLock
 from ._files import ModelFiles
 from ._options import Options
 from ._torch_model import TorchModel
@@ -24,14 +24,17 @@ _NEEDS_MODULE = (
 )
 # Where training code commonly puts the weights in a checkpoint.
 _WEIGHT_KEYS = ("state_dict", "model_state_dict", "model")
-_deserializing = OneAtATime()  # torch.export keeps its deserializer in a global.
+_deserializing = ForkSafeLock()  # torch.export keeps its deserializer in a global.
 
 
 def load(files: ModelFiles, options: Options) -> TorchModel:
+    may_map = options.may_map(files.path)
     if files.format == "safetensors":
         shards = all("-of-" in file.name for file in files.weights)
         loaded = map(safetensors.torch.load_file, files.weights if shards else [files.one()])
         weights = {name: tensor for shard in loaded for name, tensor in shard.items()}
+        if not may_map:
+            weights = {name: tensor.clone() for name, tensor in weights.items()}
         return TorchModel(_filled(files, weights, options), options)
     file = files.one()
     members = _members(file)
@@ -41,7 +44,7 @@ def load(files: ModelFiles, options: Options) -> TorchModel:
     if "constants.pkl" in members:
         options.require_trust(f"the TorchScript in {file.name}")
         return TorchModel(torch.jit.load(file, map_location=options.device).eval(), options)
-    saved = _unpickled(file, bool(members), options)
+    saved = _unpickled(file, may_map and bool(members), options)
     if isinstance(saved, torch.nn.Module):
         return TorchModel(saved.to(options.device).eval(), options)
     nested = (saved[key] for key in _WEIGHT_KEYS if isinstance(saved.get(key), Mapping))
@@ -85,7 +88,7 @@ def _unpickled(file: Path, mappable: bool, options: Options) -> Any:
 
 
 def _filled(files: ModelFiles, weights: Mapping[str, Any], options: Options) -> Any:
-    """The user's module with these very tensors in it, so that they stay mapped."""
+    """The user's module with these very tensors in it, so that mapped ones stay mapped."""
     if options.module is None:
         raise InvalidModel(f"{files} {_NEEDS_MODULE}")
     if isinstance(options.module, torch.nn.Module):

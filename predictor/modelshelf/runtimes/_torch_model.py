@@ -1,6 +1,5 @@
 """Calls a torch module with lists, arrays or tensors."""
 
-import os
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 
 from modelshelf_sidecar.contract.errors import BadRequest
 
+from .._threads.fork import after_fork
 from ._base import Spec
 from ._options import Options
 from ._tensors import TensorModel, Tensors, by_name_or_position
@@ -17,13 +17,13 @@ from ._tensors import TensorModel, Tensors, by_name_or_position
 _this_thread = threading.local()
 
 
-def _after_fork() -> None:
+def _use_one_thread(_: object) -> None:
     """OpenMP would wait for ever on the pool that this thread had in the parent."""
     if getattr(_this_thread, "has_run", False):
         torch.set_num_threads(1)
 
 
-os.register_at_fork(after_in_child=_after_fork)
+after_fork(_this_thread, _use_one_thread)
 
 
 class TorchModel(TensorModel):

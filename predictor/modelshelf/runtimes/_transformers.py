@@ -1,17 +1,16 @@
 """A transformers folder, as the pipeline that its architecture is made for."""
 
-import base64
 import json
-from collections.abc import Mapping
+from itertools import chain
 from typing import Any, NoReturn
 
 import torch  # noqa: F401 (transformers imports without it, and then fails obscurely)
 import transformers
 from transformers.models.auto import modeling_auto
 
-from modelshelf_sidecar.contract.errors import BadRequest, InvalidModel
+from modelshelf_sidecar.contract.errors import InvalidModel
 
-from .._threads.locks import OneAtATime
+from .._threads.locks import ForkSafeLock
 from ._files import ModelFiles
 from ._options import Options
 
@@ -27,7 +26,7 @@ _TASKS = {
     "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES": "automatic-speech-recognition",
     "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES": "image-text-to-text",
     "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES": "text-generation",
-    "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES": None,  # Lest BART pass for a masked model.
+    "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES": None,  # Or BART would count as fill-mask.
     "MODEL_FOR_MASKED_LM_MAPPING_NAMES": "fill-mask",
     "MODEL_FOR_IMAGE_MAPPING_NAMES": "image-feature-extraction",
     "MODEL_MAPPING_NAMES": "feature-extraction",
@@ -39,8 +38,7 @@ _REMOTE_CODE_TASKS = {
     "AutoModelForMaskedLM": "fill-mask",
     "AutoModel": "feature-extraction",
 }
-_TEXT_TASKS = frozenset(_REMOTE_CODE_TASKS.values())
-_building = OneAtATime()  # transformers patches torch's globals while it builds a model.
+_building = ForkSafeLock()  # transformers patches torch's globals while it builds a model.
 
 
 def load(files: ModelFiles, options: Options) -> Any:
@@ -50,13 +48,16 @@ def load(files: ModelFiles, options: Options) -> Any:
     if not any(file.suffix == ".safetensors" for file in files.weights):
         options.require_trust("the pickle of its weights")
     with _building:
-        return transformers.pipeline(
+        pipeline = transformers.pipeline(
             _task(config, options),
             model=str(files.path),
             device=options.device,
             trust_remote_code=options.trust_code,
             model_kwargs={} if options.trust_code else {"use_safetensors": True},
         )
+    if not options.may_map(files.path):
+        _copy_out_of_files(pipeline.model)
+    return pipeline
 
 
 def batch(pipeline: Any, items: list[Any]) -> list[Any]:
@@ -67,20 +68,11 @@ def batch(pipeline: Any, items: list[Any]) -> list[Any]:
     return list(map(pipeline, items))
 
 
-def from_a_stranger(pipeline: Any, input: Any) -> Any:
-    """Other pipelines than those for text take a text for a path or an address, and open it."""
-    if pipeline.task in _TEXT_TASKS:
-        return input
-    if isinstance(input, list | tuple) or getattr(input, "dtype", None) == "O":
-        return [from_a_stranger(pipeline, item) for item in input]
-    if isinstance(input, bytes) and not pipeline.task.startswith(("audio", "automatic")):
-        return f"data:image/*;base64,{base64.b64encode(input).decode()}"
-    if isinstance(input, str | Mapping):
-        raise BadRequest(
-            f"a pipeline for {pipeline.task} takes a file's bytes here, and no path or address: "
-            'send them as the body, as BYTES, or as {"b64": ...}'
-        )
-    return input
+def _copy_out_of_files(model: Any) -> None:
+    """transformers leaves the weights mapped from their files."""
+    for tensor in chain(model.parameters(), model.buffers()):
+        if tensor.device.type == "cpu":
+            tensor.data = tensor.data.clone()
 
 
 def _task(config: dict[str, Any], options: Options) -> str:

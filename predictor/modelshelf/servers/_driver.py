@@ -27,9 +27,12 @@ from modelshelf_sidecar.contract.errors import (
 from modelshelf_sidecar.contract.locations import parse_path
 
 from .._sidecar import calls
-from .._sidecar.lease import Lease
+from .._sidecar.encoding import check_encodable
+from .._sidecar.lease import Lease, cache_folder_of
+from .._sidecar.lease_tree import LeaseTree
 from .._sidecar.transport import Transport
-from ..runtimes._interface import PartFailed, Runtime
+from .._threads.locks import PerKey
+from ..runtimes._interface import Runtime, StepFailed
 from ..runtimes._options import Options
 from ._journal import Journal, taken
 
@@ -39,12 +42,14 @@ T = TypeVar("T")
 
 UNLOAD_SECONDS = 30.0
 
-_UNNOTED_SECONDS = 600  # of a lease that a crash could leave without a note
+# A lease is short until the journal has it, since a crash in between would leave it behind.
+_FIRST_LEASE_SECONDS = 600
 _LEASE_SECONDS = 366 * 24 * 3600
 _RETRY_SECONDS = 1.0
 _LONGEST_PAUSE = 0.1
 
-_driven: set[tuple[int, Path]] = set()  # A process is not kept out by its own lock on a file.
+# By process id. The journal's file lock keeps out other processes, but not this one.
+_claimed_folders: set[tuple[int, Path]] = set()
 
 
 class NotLoaded(Exception):
@@ -56,14 +61,14 @@ class Registration:
     name: str
     folder: Path
     lease: Lease
-    parts: list["Registration"]
+    steps: list["Registration"]
     users: int = 1
-    restored: int = 0
+    restores: int = 0  # how often it was registered again after the server had lost it
     model: Any = None
 
 
 class ModelServer(Runtime):
-    _is_elsewhere = True
+    _is_remote = True
 
     def __init__(
         self,
@@ -76,15 +81,15 @@ class ModelServer(Runtime):
         super().__init__()
         if max_models is not None and (type(max_models) is not int or max_models < 1):
             raise BadRequest(f"max_models={max_models!r:.40} must be a whole number, at least 1")
+        check_encodable(folder)
         self._what, self._folder, self._max_models = what, parse_path(folder), max_models
         self._load_timeout = calls.parse_timeout(load_timeout)
         self._call_timeout = calls.parse_timeout(call_timeout)
         self._lock = threading.Lock()
         self._change = threading.Condition(self._lock)
-        self._in_hand = self._retrying = 0  # models that are loading or loaded, and late unloads
-        self._turns: weakref.WeakValueDictionary[str, threading.Lock] = (
-            weakref.WeakValueDictionary()
-        )
+        self._live_models = 0  # those that are loading or loaded
+        self._retrying = 0  # unloads that are being tried again
+        self._name_locks: PerKey[str, threading.Lock] = PerKey(lambda _: threading.Lock())
         self._registered: dict[str, Registration] = {}
         self._unconfirmed: set[str] = set()
         self._is_open = False
@@ -101,34 +106,37 @@ class ModelServer(Runtime):
     def _unregister(self, name: str) -> None:
         """Returns only once the server has let go of it, or has never had it."""
 
-    def _name_for(self, lease: Lease) -> str:
-        readable = re.sub(r"[^A-Za-z0-9_-]", "_", lease.name).lstrip("_-")[:80] or "model"
-        return f"{readable}-v{lease.version}-{digest(lease._copy)[:10]}"
+    def _name_for(self, files: LeaseTree) -> str:
+        readable = re.sub(r"[^A-Za-z0-9_-]", "_", files.name).lstrip("_-")[:80] or "model"
+        return f"{readable}-v{files.version}-{digest(files.copy_id)[:10]}"
 
     def _open(self, transport: Transport, options: Options) -> None:
         self._claim = os.getpid(), self._folder.resolve()
-        if self._is_open or self._claim in _driven:
+        if self._is_open or self._claim in _claimed_folders:
             raise taken(self._folder)
-        _check_outside_caches(self._folder)
+        if cache := cache_folder_of(self._folder):
+            raise BadRequest(
+                f"{self._folder} is in the cache folder {cache}: choose one outside it"
+            )
         self._transport, self._journal, self._is_open = transport, Journal(self._folder), True
-        _driven.add(self._claim)
-        self._let_go = weakref.finalize(self, _driven.discard, self._claim)
+        _claimed_folders.add(self._claim)
+        self._release_folder = weakref.finalize(self, _claimed_folders.discard, self._claim)
         for name in self._journal.names():
             self._retry_later(name)
 
-    def _load(self, lease: Lease) -> Any:
+    def _load(self, files: LeaseTree) -> Any:
         if self._claim[0] != os.getpid():
             raise BadRequest(
                 f"one process drives {self._what}, and this is a fork of it: "
                 "make the predictor after the fork, in one worker"
             )
-        self._count(in_hand=1)
+        self._count(models=1)
         try:
             if not self._is_open:
                 raise BadRequest("this predictor is closed: make a new one")
-            return self._acquire(lease).model
+            return self._acquire(files).model
         except BaseException:
-            self._count(in_hand=-1)
+            self._count(models=-1)
             raise
 
     def _unload(self, model: Any) -> None:
@@ -138,34 +146,37 @@ class ModelServer(Runtime):
             try:
                 self._release(registration)
             finally:
-                self._count(in_hand=-1)
+                self._count(models=-1)
 
     def _close(self) -> None:
         """What the server has not confirmed stays leased, for the next driver to take up."""
         with self._change:
             self._is_open = False
             self._change.wait_for(lambda: not self._retrying, UNLOAD_SECONDS)
-            self._leave_if_idle()
+            self._release_folder_if_idle()
 
-    def _leave_if_idle(self) -> None:
-        """Not before, or a late unload would take a successor's model. The caller has the lock."""
-        if not (self._is_open or self._in_hand or self._retrying):
+    def _release_folder_if_idle(self) -> None:
+        """Any sooner, and a late unload could remove a model of the folder's next driver.
+
+        The caller holds the lock.
+        """
+        if not (self._is_open or self._live_models or self._retrying):
             self._journal.close()
-            self._let_go()
+            self._release_folder()
 
-    def _count(self, in_hand: int = 0, retrying: int = 0) -> None:
+    def _count(self, models: int = 0, retrying: int = 0) -> None:
         with self._change:
-            self._in_hand += in_hand
+            self._live_models += models
             self._retrying += retrying
-            self._leave_if_idle()
+            self._release_folder_if_idle()
             self._change.notify_all()
 
     def _call(self, registration: Registration, call: Callable[[], T]) -> T:
-        restored = registration.restored
+        restores = registration.restores
         try:
             return call()
         except NotLoaded:
-            self._restore(registration, restored)
+            self._restore(registration, restores)
         try:
             return call()
         except NotLoaded:
@@ -199,35 +210,35 @@ class ModelServer(Runtime):
             "see the server's log, or raise load_timeout"
         )
 
-    def _acquire(self, lease: Lease) -> Registration:
-        with self._turn(name := self._name_for(lease)):
+    def _acquire(self, files: LeaseTree) -> Registration:
+        with self._name_locks[name := self._name_for(files)]:
             if registration := self._registered.get(name):  # An ensemble has it as a step, say.
                 registration.users += 1
                 return registration
             if name in self._unconfirmed:
                 self._remove(name)
-            registration = Registration(name, self._folder / name, lease._share(), [])
+            registration = Registration(name, self._folder / name, files.second_lease(), [])
             try:
-                self._bring(registration, lease)
+                self._set_up(registration, files)
             except BaseException:
                 registration.lease.close()
                 self._retry_later(name)  # Not now: the server may be stuck on this very model.
-                for part in registration.parts:
-                    self._release(part)
+                for step in registration.steps:
+                    self._release(step)
                 raise
             with self._lock:
                 self._registered[name] = registration
             return registration
 
-    def _bring(self, registration: Registration, lease: Lease) -> None:
-        for _, part in lease._parts:
+    def _set_up(self, registration: Registration, files: LeaseTree) -> None:
+        for _, step in files.steps:
             try:
-                registration.parts.append(self._acquire(part))
+                registration.steps.append(self._acquire(step))
             except InvalidModel as error:
-                raise PartFailed.of(part, error) from None
+                raise StepFailed.of(step, error) from None
         # A flock ends with this process, and the server may go on reading after that.
-        if lease._lock:
-            lease_id = self._ask_sidecar(calls.hold(lease._lock, _UNNOTED_SECONDS))["id"]
+        if lock_file := files.lease._lock_file:
+            lease_id = self._ask_sidecar(calls.hold(lock_file, _FIRST_LEASE_SECONDS))["id"]
             self._timed_leases.add(lease_id)
             self._journal.note(registration.name, [lease_id])
             self._ask_sidecar(calls.renew(lease_id, _LEASE_SECONDS))
@@ -243,7 +254,7 @@ class ModelServer(Runtime):
             raise ServerUnavailable(f"cannot lease the model for {self._what}: {error}") from None
 
     def _release(self, registration: Registration) -> None:
-        with self._turn(name := registration.name):
+        with self._name_locks[name := registration.name]:
             registration.users -= 1
             if registration.users:
                 return
@@ -258,19 +269,19 @@ class ModelServer(Runtime):
                 self._retry_later(name)
             registration.lease.close()
             registration.model = None
-        for part in registration.parts:
-            self._release(part)
+        for step in registration.steps:
+            self._release(step)
 
-    def _restore(self, registration: Registration, restored: int) -> None:
-        for part in registration.parts:
-            self._restore(part, part.restored)
-        with self._turn(registration.name):
-            if registration.restored == restored:  # Else another caller has done it.
+    def _restore(self, registration: Registration, restores: int) -> None:
+        for step in registration.steps:
+            self._restore(step, step.restores)
+        with self._name_locks[registration.name]:
+            if registration.restores == restores:  # Else another caller has done it.
                 self._register(registration)
-                registration.restored += 1
+                registration.restores += 1
 
     def _remove(self, name: str) -> None:
-        """The caller has its turn."""
+        """The caller holds the name's lock."""
         self._unregister(name)
         self._journal.delete_files(name)
         for lease_id in self._journal.leases(name):
@@ -288,24 +299,18 @@ class ModelServer(Runtime):
         ).start()
 
     def _retry(self, name: str) -> None:
-        """A thread for each, so that one that hangs keeps no other."""
+        """Each name has a thread of its own, so that an unload that hangs delays no other."""
         while name in self._unconfirmed:
-            with self._turn(name), suppress(ModelShelfError, OSError):
+            with self._name_locks[name]:
                 self._count(retrying=1)
                 try:
                     if self._is_open and name in self._unconfirmed:
                         self._remove(name)
                     return
+                except (ModelShelfError, OSError) as error:
+                    log.debug("%s has yet to unload %s: %s", self._what, name, error)
+                except Exception:
+                    log.exception("unloading %s failed, and is tried again", name)
                 finally:
                     self._count(retrying=-1)
             time.sleep(_RETRY_SECONDS)
-
-    def _turn(self, name: str) -> threading.Lock:
-        with self._lock:
-            return self._turns.setdefault(name, threading.Lock())
-
-
-def _check_outside_caches(folder: Path) -> None:
-    for above in (real := folder.resolve(), *real.parents):
-        if (above / "modelshelf.json").exists() and (above / "snapshots").is_dir():
-            raise BadRequest(f"{folder} is in the cache folder {above}: choose one outside it")

@@ -12,18 +12,17 @@ from kserve.utils.utils import generate_uuid
 
 from modelshelf_sidecar.contract import errors
 
+from .._models.host import ModelHost
 from .._protocols.payloads import (
     are_rows,
+    as_bad_request,
     as_rows,
-    blame,
     columns,
     named_arrays,
     plain,
     texts_if_possible,
 )
-from .._protocols.repository import Repository
-from ..predictor import Predictor
-from ..runtimes._tensors import TensorModel
+from ..predictor import Predictor, host_of
 
 _WORTH_A_RETRY = (
     errors.CacheFull,
@@ -39,62 +38,63 @@ class KServeRepository(kserve.ModelRepository):  # type: ignore[misc]
 
     def __init__(self, predictor: Predictor) -> None:
         super().__init__()
-        self._predictor, self._repository = predictor, Repository(predictor)
+        self._predictor = predictor  # A predictor that nothing refers to closes itself.
+        self._host = host_of(predictor)
 
     def get_model(self, name: str) -> Any:
-        return self.models.get(name) or _OnDemand(name, self._predictor)
+        return self.models.get(name) or _OnDemand(name, self._host)
 
     def get_models(self) -> dict[str, Any]:
         """Those that are loaded: KServe asks on its event loop, where no bucket can be listed."""
-        return {name: self.get_model(name) for name in (*self.models, *self._repository.loaded())}
+        return {name: self.get_model(name) for name in (*self.models, *self._host.loaded())}
 
     async def is_model_ready(self, name: str) -> bool:
         """Whether a request could be served. It loads nothing."""
         if name in self.models:
             return bool(await super().is_model_ready(name))
-        if not self._predictor._memory.copy_for((name, None)):
+        if not self._host.is_loaded(name):
             with _in_kserves_terms(name), suppress(errors.UpstreamError):  # It may be cached.
                 try:
-                    await self._repository.versions(name)
+                    await self._host.versions(name)
                 except errors.BadRequest:
                     raise kserve_errors.ModelNotFound(name) from None
         return True
 
     async def load(self, name: str) -> bool:
-        await self._repository.load(name)
+        await self._host.load(name)
         return True
 
     def unload(self, name: str) -> None:
         """From memory alone, since KServe unloads all as it stops."""
-        if name not in self._repository.loaded():
+        if name not in self._host.loaded():
             super().unload(name)
             return
         with suppress(errors.ModelInUse):
-            self._repository.unload(name)
+            self._host.unload(name)
 
 
 class _OnDemand(InferenceModel):  # type: ignore[misc]
-    def __init__(self, name: str, predictor: Predictor) -> None:
+    def __init__(self, name: str, host: ModelHost) -> None:
         super().__init__(name)
-        self.ready, self._predictor = True, predictor
+        self.ready, self._host = True, host
 
     async def __call__(
         self, body: Any, headers: Any = None, verb: Any = InferenceVerb.PREDICT
     ) -> tuple[Any, dict[str, str]]:
         with _in_kserves_terms(self.name):
-            async with self._predictor._holding(self.name) as resident:
-                if isinstance(resident.model, InferenceModel):  # The user's own, from a loader=.
-                    answer: tuple[Any, dict[str, str]] = await resident.model(body, headers, verb)
+            async with self._host.hold(self.name) as model:
+                if (own := model.object_if(InferenceModel)) is not None:  # It came from a loader=.
+                    answer: tuple[Any, dict[str, str]] = await own(body, headers, verb)
                     return answer
                 if verb != InferenceVerb.PREDICT:
                     raise NotImplementedError("only a kserve.Model of your own can explain")
                 with _blaming_the_input():
                     input = _input(body)
-                    if in_rows := isinstance(resident.model, TensorModel) and are_rows(input):
+                    if in_rows := model.description.takes_tensors and are_rows(input):
                         input = columns(input)
-                    output = await self._predictor._acall(resident, input, None)
+                    output = await model.call(input)
         if isinstance(body, kserve.InferRequest):
-            return _response(body, self.name, resident.lease.version, output), {}
+            return _response(body, self.name, model.description.version, output), {}
         if isinstance(output := plain(output), dict) and in_rows:
             output = as_rows(output)
         return {"predictions": output}, {}
@@ -134,7 +134,7 @@ def _blaming_the_input() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if mistake := blame(error):
+        if mistake := as_bad_request(error):
             raise mistake from None
         raise
 

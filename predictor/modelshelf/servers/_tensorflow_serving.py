@@ -31,7 +31,7 @@ from modelshelf_sidecar.contract.errors import (
     ServerUnavailable,
 )
 
-from .._sidecar.lease import Lease
+from .._sidecar.lease_tree import LeaseTree
 from ..runtimes._base import Spec
 from ..runtimes._mirror import Mirror
 from ..runtimes._tensorflow import choose_signature, spec_of
@@ -75,11 +75,11 @@ class TensorFlowServing(ModelServer):
         self._predictions = prediction_service_pb2_grpc.PredictionServiceStub(channel)
         self._listed: set[int] = set()
         self._listing = threading.Lock()
-        self._last_number = 0
+        self._numbering, self._last_number = threading.Lock(), 0
 
-    def _name_for(self, lease: Lease) -> str:
+    def _name_for(self, files: LeaseTree) -> str:
         """Never the same twice, since the server remembers how a version ended."""
-        with self._lock:
+        with self._numbering:
             self._last_number = max(self._last_number + 1, time.time_ns() // 1000)
             return str(self._last_number)
 

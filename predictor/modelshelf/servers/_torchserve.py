@@ -17,7 +17,7 @@ from modelshelf_sidecar.contract.errors import (
 from modelshelf_sidecar.contract.locations import parse_path
 
 from .._sidecar.transport import Transport
-from ..runtimes._base import Model
+from ..runtimes._base import RuntimeModel
 from ..runtimes._mirror import Mirror
 from ..runtimes._options import Options
 from ..runtimes._torchserve.settings import content_type, read_properties, read_settings
@@ -140,8 +140,8 @@ class TorchServe(ModelServer):
         return answer
 
 
-class _Endpoint(Model):
-    _takes_bodies = True
+class _Endpoint(RuntimeModel):
+    _kind = "handler"
 
     def __init__(self, server: TorchServe, registration: Registration) -> None:
         self._server, self._registration = server, registration

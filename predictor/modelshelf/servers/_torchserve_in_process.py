@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from .._sidecar.lease import Lease
+from .._sidecar.lease_tree import LeaseTree
 from ..runtimes._interface import Runtime
 from ..runtimes._torchserve.model import Handler
 from ..runtimes._torchserve.settings import read_properties
@@ -16,5 +16,5 @@ class TorchServeHandlers(Runtime):
         super().__init__()
         self._properties = read_properties(config_properties)
 
-    def _load(self, lease: Lease) -> Any:
-        return Handler(lease.path, self._options, self._properties, lease.name)
+    def _load(self, files: LeaseTree) -> Any:
+        return Handler(files.lease.path, self._options, self._properties, files.name)

@@ -25,7 +25,7 @@ from ..runtimes._tensors import SpecifiedModel, Tensors
 from ._driver import UNLOAD_SECONDS, ModelServer, NotLoaded, Registration
 from ._http import Http, TooSlow
 from ._triton_layout import Layout, steps
-from ._triton_pause import Lull
+from ._triton_pause import RequestPause
 
 _LOADS_AT_ONCE = 4  # Triton has as many threads for them, and twice as many for HTTP.
 _INDEX_TRIES = 5
@@ -47,17 +47,17 @@ class Triton(ModelServer):
         call_timeout: float = 300,
     ) -> None:
         self._http = Http(address, "localhost:8000", self._no_answer)
-        self._lull, self._loads = Lull(), threading.Semaphore(_LOADS_AT_ONCE)
+        self._pause, self._loads = RequestPause(), threading.Semaphore(_LOADS_AT_ONCE)
         self._stuck: set[str] = set()
         what = f"Triton at {self._http.origin}"
         super().__init__(what, folder, max_models, load_timeout, call_timeout)
 
-    def _parts(self, lease: Lease) -> list[tuple[str, int | None]]:
+    def _steps(self, lease: Lease) -> list[tuple[str, int | None]]:
         named = [(s["model_name"], s["model_version"]) for s in steps(Layout.of(lease).config())]
         return [(name, int(version) if version.isdecimal() else None) for name, version in named]
 
     def _lay_out(self, registration: Registration) -> None:
-        lease, step_names = registration.lease, [part.name for part in registration.parts]
+        lease, step_names = registration.lease, [step.name for step in registration.steps]
         Layout.of(lease).write(registration.folder, lease.version, step_names)
 
     def _register(self, registration: Registration) -> "_TritonModel":
@@ -81,7 +81,7 @@ class Triton(ModelServer):
             )
         is_stuck = False
         try:
-            self._lull.begin()
+            self._pause.begin()
             target = f"/v2/repository/models/{name}/load"
             self._check_load(self._http.ask("POST", target, self._load_timeout, None, _ONE_USE))
         except TooSlow:
@@ -100,7 +100,7 @@ class Triton(ModelServer):
         body: bytes | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> BaseHTTPResponse:
-        with self._lull.request():
+        with self._pause.request():
             return self._http.ask(method, target, seconds, body, {**(headers or {}), **_ONE_USE})
 
     def _check_load(self, answer: BaseHTTPResponse) -> None:

@@ -1,7 +1,7 @@
-"""A moment with no request under way, in which to start a load on Triton.
+"""A short pause in the requests to Triton, in which a load is started.
 
-A load blocks the HTTP thread that takes it, with every connection that this thread has. A new
-connection goes to a thread that is free.
+A load blocks the HTTP thread that takes it, and with it every request that this thread has. Triton
+gives a new connection to a free thread, so requests are safe once the load has begun.
 """
 
 import threading
@@ -9,18 +9,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _LONGEST_DRAIN_SECONDS = 1.0
-_TAKE_UP_SECONDS = 0.02  # for a thread to be busy with the load
+_PAUSE_SECONDS = 0.02  # for one of Triton's threads to take the load
 
 
-class Lull:
+class RequestPause:
     def __init__(self) -> None:
         self._change = threading.Condition()
-        self._under_way, self._is_on = 0, False
+        self._under_way, self._is_paused = 0, False
 
     @contextmanager
     def request(self) -> Iterator[None]:
         with self._change:
-            self._change.wait_for(lambda: not self._is_on)
+            self._change.wait_for(lambda: not self._is_paused)
             self._under_way += 1
         try:
             yield
@@ -30,14 +30,14 @@ class Lull:
                 self._change.notify_all()
 
     def begin(self) -> None:
-        """It ends by itself."""
+        """Waits for the requests under way, and holds back new ones for a moment."""
         with self._change:
-            self._change.wait_for(lambda: not self._is_on)
-            self._is_on = True
+            self._change.wait_for(lambda: not self._is_paused)
+            self._is_paused = True
             self._change.wait_for(lambda: not self._under_way, _LONGEST_DRAIN_SECONDS)
-        threading.Timer(_TAKE_UP_SECONDS, self._end).start()
+        threading.Timer(_PAUSE_SECONDS, self._end).start()
 
     def _end(self) -> None:
         with self._change:
-            self._is_on = False
+            self._is_paused = False
             self._change.notify_all()

@@ -19,8 +19,8 @@ from ts.utils.util import PredictionException
 
 from modelshelf_sidecar.contract.errors import BadRequest, InvalidModel, ModelShelfError
 
-from ..._threads.locks import OneAtATime
-from .._base import Model
+from ..._threads.locks import ForkSafeLock
+from .._base import Batching, RuntimeModel
 from .._mirror import Mirror
 from .._options import Options
 from .namespace import Namespace
@@ -36,10 +36,10 @@ class _NoMetrics:
         return lambda *_, **__: self
 
 
-class Handler(Model):
-    """`model` is the handler's object or function. It gets one batch at a time, as in a worker."""
+class Handler(RuntimeModel):
+    """`model` is the handler's object or function. It gets one batch at a time."""
 
-    _takes_bodies = True
+    _kind = "handler"
 
     def __init__(
         self, path: Path, options: Options, properties: Properties, name: str | None
@@ -48,12 +48,13 @@ class Handler(Model):
         settings = read_settings(path, properties, name)
         size = settings.numbers.get("batchSize", 1)
         if size > 1:
-            self._batching = size, settings.numbers.get("maxBatchDelay", _DEFAULT_DELAY_MS) / 1000
+            delay = settings.numbers.get("maxBatchDelay", _DEFAULT_DELAY_MS) / 1000
+            self._batching = Batching(size, delay)
         folder = Path(tempfile.mkdtemp(prefix="modelshelf-handler-"))
         remove = weakref.finalize(self, _remove, folder, os.getpid())
         try:
-            Mirror().add(path, folder)
-            described, self._turn = settings.manifest["model"], OneAtATime()
+            Mirror(copy_all=not options.may_map(path)).add(path, folder)
+            described, self._lock = settings.manifest["model"], ForkSafeLock()
             self._namespace = Namespace(folder, str(described.get("modelFile", "")))
             weakref.finalize(self, self._namespace.close).atexit = False
             gpu = int(options.device.partition(":")[2] or 0) if options.device != "cpu" else None
@@ -63,7 +64,7 @@ class Handler(Model):
                 metrics=_NoMetrics(),
                 model_yaml_config=settings.own,
             )
-            with self._namespace.running(), _as_a_worker():
+            with self._namespace.running(), _with_torchserves_errors():
                 self.model, self._handle = self._initialized(described["handler"])
         except BaseException:
             remove()
@@ -74,7 +75,7 @@ class Handler(Model):
 
     def _batch(self, items: list[Any]) -> list[Any]:
         context = self._context
-        with self._turn, self._namespace.running(), _as_a_worker():
+        with self._lock, self._namespace.running(), _with_torchserves_errors():
             context.request_ids = {index: str(uuid.uuid4()) for index in range(len(items))}
             context.request_processor = list(map(_request, items))
             # A batch that fails is run again, so the handler must not have changed its items.
@@ -116,7 +117,7 @@ class Handler(Model):
 
 
 @contextmanager
-def _as_a_worker() -> Iterator[None]:
+def _with_torchserves_errors() -> Iterator[None]:
     try:
         yield
     except PredictionException as error:

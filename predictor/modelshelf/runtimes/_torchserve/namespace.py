@@ -19,12 +19,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..._threads.locks import OneAtATime
+from ..._threads.locks import ForkSafeLock
 
 _numbers = itertools.count()
 _by_package: dict[str, "Namespace"] = {}
 _running: ContextVar["Namespace | None"] = ContextVar("running", default=None)
-_lock = OneAtATime()
+_lock = ForkSafeLock()
 _stand_ins: Counter[str] = Counter()  # how many calls need each
 _displaced: dict[str, ModuleType] = {}  # the program's own modules of those names
 

@@ -1,0 +1,45 @@
+"""Calls loaded models from an event loop, by running them in other threads."""
+
+from contextvars import copy_context
+from functools import partial
+from typing import Any
+
+from modelshelf_sidecar.contract.errors import BadRequest
+
+from .._threads.deadline import Deadline
+from .._threads.pool import KeyedThreadPool
+from .batching import Batcher
+from .cache import ON_EVENT_LOOP, LoadedModel, MemoryCache
+
+ASYNC_CALLS_A_MODEL = 32
+ASYNC_CALLS_AT_ONCE = 256
+
+
+class AsyncCaller:
+    def __init__(self, cache: MemoryCache, batcher: Batcher) -> None:
+        self._cache, self._batcher = cache, batcher
+        self._threads = KeyedThreadPool("call", ASYNC_CALLS_A_MODEL, ASYNC_CALLS_AT_ONCE)
+
+    async def call(self, loaded: LoadedModel, input: Any, deadline: Deadline) -> Any:
+        """The caller has acquired the model."""
+        if not callable(loaded.model):
+            raise not_callable(loaded)
+        if loaded.description.batching:
+            future = self._batcher.submit(loaded, input, deadline.timeout)
+        else:
+            context = copy_context()
+            future = self._threads.submit(loaded, lambda: context.run(loaded.model, input))
+        try:
+            return await deadline.wait_async(future)
+        finally:
+            # A running call cannot be stopped, so the model is held until it ends.
+            if not future.done:
+                self._cache.share(loaded, ON_EVENT_LOOP)
+                future.when_done(partial(self._cache.release, loaded, ON_EVENT_LOOP))
+
+
+def not_callable(loaded: LoadedModel) -> BadRequest:
+    return BadRequest(
+        f"{loaded.files.name!r} was loaded as a {type(loaded.model).__name__}, which "
+        "cannot be called: have loader= return a function, or reach the object through use()"
+    )

@@ -1,0 +1,96 @@
+"""Gets a model's files from the sidecar, and says which others to try if they do not load."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from typing import NamedTuple
+
+from modelshelf_sidecar.contract.errors import (
+    BadRequest,
+    InvalidModel,
+    ModelNotFound,
+    ModelShelfError,
+)
+
+from .._sidecar import calls
+from .._sidecar.lease import Lease
+from .._sidecar.lease_tree import Key, LeaseTree
+from .._sidecar.transport import Transport
+from .state import Revisions
+
+FALLBACK_VERSIONS = 3
+MAX_NESTING = 8
+
+
+class Candidate(NamedTuple):
+    """Files that might serve a key."""
+
+    key: Key
+    lower_steps: bool = False  # A lower version stands in for each step that has failed to load.
+
+    def __str__(self) -> str:
+        return "a lower version of a step" if self.lower_steps else f"version {self.key[1]}"
+
+
+class FileSource:
+    def __init__(
+        self, transport: Transport, steps_of: Callable[[Lease], list[Key]], revisions: Revisions
+    ) -> None:
+        self.address = transport.address
+        self._transport, self._steps_of, self._revisions = transport, steps_of, revisions
+
+    def lease(self, candidate: Candidate, within: tuple[str, ...] = ()) -> LeaseTree:
+        """Waits until the sidecar has the files. `within` names the ensembles it is a step of."""
+        name, version = candidate.key
+        if name in within or len(within) > MAX_NESTING:
+            raise InvalidModel(
+                f"{' has '.join(map(repr, (*within, name)))} as a step: end that circle, "
+                f"or nest at most {MAX_NESTING} deep"
+            )
+        with ExitStack() as on_error:  # An error's traceback would keep the leases open.
+            lease = self._transport.run(calls.load(name, version, None))
+            on_error.callback(lease.close)
+            steps = []
+            for key in self._steps_of(lease):
+                try:
+                    step = self._lease_step(Candidate(key, candidate.lower_steps), (*within, name))
+                except (ModelNotFound, BadRequest) as error:
+                    raise InvalidModel(f"{name!r} has the step {key[0]!r}, and {error}") from None
+                on_error.callback(step.close)
+                steps.append((key, step))
+            on_error.pop_all()
+        return LeaseTree(lease, steps)
+
+    def is_on_disk(self, key: Key) -> bool:
+        """Also true if the sidecar does not answer, since `lease` then fails without a download."""
+        try:
+            return self._transport.run(calls.is_on_disk(*key))
+        except ModelShelfError:
+            return True
+
+    def fallbacks(self, key: Key, failed: LeaseTree | None) -> Iterator[Candidate]:
+        """What to try, in order, after the files that the sidecar gave for the key have failed."""
+        name, version = key
+        if failed and any(self._has_failed(step) for _, step in failed.all_steps()):
+            yield from [Candidate(key, lower_steps=True)] * FALLBACK_VERSIONS
+        if version is None:
+            yield from (Candidate((name, lower)) for lower in self._versions_below_latest(name))
+
+    def _lease_step(self, candidate: Candidate, within: tuple[str, ...]) -> LeaseTree:
+        (name, version), step = candidate.key, self.lease(candidate, within)
+        if candidate.lower_steps and version is None and self._has_failed(step):
+            for lower in self._versions_below_latest(name):
+                step.close()
+                step = self.lease(Candidate((name, lower), lower_steps=True), within)
+                if not self._has_failed(step):
+                    break
+        return step
+
+    def _has_failed(self, step: LeaseTree) -> bool:
+        return self._revisions[step.revision_id].failed_as_step
+
+    def _versions_below_latest(self, name: str) -> list[int]:
+        with suppress(ModelShelfError):
+            status = self._transport.run(calls.model(name, at_source=True))
+            if (latest := status["latest"]) is not None:
+                return [v for v in status["versions"] if v < latest][::-1][:FALLBACK_VERSIONS]
+        return []
