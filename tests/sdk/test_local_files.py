@@ -118,6 +118,7 @@ def test_the_sdk_under_an_ascii_locale_serves_or_names_the_locale(accented):
         print(json.dumps([outcome(call) for call in (
             lambda: predictor.predict("caf\\xe9", None),
             lambda: (Client({accented.url!r}).load("caf\\xe9").path / "w").read_text(),
+            lambda: Predictor(models="models", cache_dir="c", loader=load).predict("caf\\xe9", 0),
             lambda: predictor.predict("th\\xe9", None),
             lambda: Predictor(models="caf\\xe9", cache_dir="cache"),
             lambda: Predictor(models="models", cache_dir="caf\\xe9"),
@@ -128,7 +129,7 @@ def test_the_sdk_under_an_ascii_locale_serves_or_names_the_locale(accented):
     command = [sys.executable, "-c", textwrap.dedent(code)]
     said = subprocess.check_output(command, env=environment(ASCII), cwd=accented.cache.parent)
 
-    assert json.loads(said) == ["noir", "noir", *["names the locale"] * 5]
+    assert json.loads(said) == ["noir"] * 3 + ["names the locale"] * 5
 
 
 def test_the_commands_work_under_an_ascii_locale(accented, tmp_path):

@@ -74,7 +74,7 @@ class Budget:
                 self.bytes = self._whole // self._sharers
 
     def _leave_in_child(self) -> None:
-        """A child claims a share when it first loads: a pool's idle workers should take none."""
+        """A child claims a share when it first loads: one that never does should take none."""
         self._drop_membership()  # This closes only the child's descriptor, not the parent's.
 
     def close(self) -> None:

@@ -42,7 +42,7 @@ class LoadCounters:
             self._failures[code] += callers
 
     @contextmanager
-    def timing(self, asked_at: float) -> Iterator[None]:
+    def timed_load(self, asked_at: float) -> Iterator[None]:
         """Times a load, unless it fails."""
         began = time.monotonic()
         yield

@@ -8,7 +8,9 @@ from modelshelf_sidecar.contract.errors import (
     BadRequest,
     InvalidModel,
     ModelNotFound,
+    ModelNotReady,
     ModelShelfError,
+    SidecarUnavailable,
 )
 
 from .._sidecar import calls
@@ -35,7 +37,6 @@ class FileSource:
     def __init__(
         self, transport: Transport, steps_of: Callable[[Lease], list[Key]], revisions: Revisions
     ) -> None:
-        self.address = transport.address
         self._transport, self._steps_of, self._revisions = transport, steps_of, revisions
 
     def lease(self, candidate: Candidate, within: tuple[str, ...] = ()) -> LeaseTree:
@@ -66,6 +67,15 @@ class FileSource:
             return self._transport.run(calls.is_on_disk(*key))
         except ModelShelfError:
             return True
+
+    def not_delivered(self, key: Key, timeout: float | None) -> ModelShelfError:
+        """The error for a caller whose timeout passed while it waited for the files."""
+        if outage := self._transport.outage:
+            return SidecarUnavailable(outage)
+        return ModelNotReady(
+            f"the sidecar at {self._transport.address} had not delivered {key[0]!r} after "
+            f"{timeout:g} s: try again, or ask `modelshelf status` whether it is fetching"
+        )
 
     def fallbacks(self, key: Key, failed: LeaseTree | None) -> Iterator[Candidate]:
         """What to try, in order, after the files that the sidecar gave for the key have failed."""

@@ -14,7 +14,6 @@ from modelshelf_sidecar.contract.errors import (
     InvalidModel,
     ModelInUse,
     ModelNotFound,
-    ModelNotReady,
     ModelShelfError,
     ModelTooLarge,
 )
@@ -93,7 +92,7 @@ class ModelManager:
                     asked_at = time.monotonic()
                     with self._scheduler.turn(str(files), estimate, is_nested) as turn:
                         # 3. Run the loader, and measure what the model takes.
-                        with self.counters.timing(asked_at):
+                        with self.counters.timed_load(asked_at):
                             loaded = self._loader.load(files, revision, turn)
                         # 4. Swap it in. The old model goes when its last call ends.
                         self._cache.admit(key, loaded, turn.reservation, me)
@@ -118,7 +117,8 @@ class ModelManager:
     def _only_load_of(self, files: LeaseTree, state: KeyState) -> Iterator[RevisionState]:
         """Keeps other loads of this revision out. If the block fails, the files are let go."""
         revision = self._revisions[files.revision_id]
-        state.has_files = True
+        with self._lock:
+            state.has_files = True
         with ExitStack() as on_error:
             on_error.callback(files.close)
             with wait_graph.waiting(state, revision), revision.lock:
@@ -159,6 +159,7 @@ class ModelManager:
             return deadline.wait(future, release, partial(self._why_late, state, deadline))
 
     async def acquire_async(self, key: Key, deadline: Deadline, retry_until: float) -> LoadedModel:
+        """`acquire` for an event loop. A sidecar that is away is asked until `retry_until`."""
         if loaded := self._cache.acquire(key, ON_EVENT_LOOP):
             return loaded
         state, release = self._keys[key], partial(self._cache.release, user=ON_EVENT_LOOP)
@@ -190,7 +191,7 @@ class ModelManager:
                 self._threads.start(state.key, partial(self._run_miss, state))
             if not state.has_miss:
                 state.has_miss = state.is_miss_queued = True
-                state.has_files, state.sidecar_error = False, None
+                state.has_files = False
             state.waiters[future] = waiter
         future.when_done(partial(self._leave_miss, state, future))
         return future
@@ -200,6 +201,7 @@ class ModelManager:
             state.waiters.pop(future, None)
 
     def _run_miss(self, state: KeyState) -> None:
+        """Loads the key, and gives each waiting caller the model or the error."""
         with self._lock:
             if not state.is_miss_queued:  # Another thread has taken it.
                 return
@@ -232,16 +234,13 @@ class ModelManager:
             future.succeed(loaded)
 
     def _fail_waiters(self, state: KeyState, error: BaseException) -> bool:
-        """Returns True if some are left, who would rather wait for the sidecar to come back."""
+        """Returns True if some callers still have time to wait for a sidecar that is away."""
         is_away, now = isinstance(error, SIDECAR_AWAY), time.monotonic()
         with self._lock:
             failed = [f for f, w in state.waiters.items() if not (is_away and now < w.retry_until)]
             for future in failed:
                 del state.waiters[future]
             state.has_miss = are_some_left = bool(state.waiters)
-            state.sidecar_error = (
-                error if are_some_left and isinstance(error, SIDECAR_AWAY) else None
-            )
             last = state.last_failure
             self._lock.notify_all()
         # If the sidecar gave no files, it has counted the failure itself.
@@ -254,14 +253,7 @@ class ModelManager:
 
     def _why_late(self, state: KeyState, deadline: Deadline) -> ModelShelfError | None:
         """The error for a caller whose timeout has passed, if the sidecar is what it waited for."""
-        if state.has_files:
-            return None
-        if error := state.sidecar_error:
-            return type(error)(str(error))
-        return ModelNotReady(
-            f"the sidecar at {self._files.address} had not delivered {state} after "
-            f"{deadline.timeout:g} s: try again, or ask `modelshelf status` whether it is fetching"
-        )
+        return None if state.has_files else self._files.not_delivered(state.key, deadline.timeout)
 
     # Updates
 
@@ -282,9 +274,8 @@ class ModelManager:
                 has_tried = last and (revision is None or last.attempt.has(revision))
                 is_backing_off = last and has_tried and state.failures.backing_off(last.attempt)
                 if not (state.is_updating or is_backing_off):
-                    self._threads.start(
-                        outdated, partial(self._update_in_background, state, revision)
-                    )
+                    update = partial(self._update_in_background, state, revision)
+                    self._threads.start(outdated, update)
                     state.is_updating = True
 
     def _update(self, state: KeyState) -> None:

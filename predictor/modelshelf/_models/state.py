@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from modelshelf_sidecar.contract.errors import ModelShelfError
 from modelshelf_sidecar.shared.backoff import Clock, Failure, Failures
 from modelshelf_sidecar.shared.bounded import BoundedDict
 
@@ -59,8 +58,7 @@ class KeyState:
     has_miss: bool = False
     is_miss_queued: bool = False  # No thread has taken the miss yet.
     is_updating: bool = False
-    has_files: bool = False  # The miss is past the sidecar.
-    sidecar_error: ModelShelfError | None = None  # why the miss is asking the sidecar again
+    has_files: bool = False  # The sidecar has delivered the files for the miss.
 
     def __str__(self) -> str:
         return repr(self.key[0])

@@ -37,7 +37,7 @@ from modelshelf_sidecar.contract.owner import (
 from modelshelf_sidecar.contract.sizes import Size, format_size
 
 from .calls import Request, Response
-from .encoding import check_encodable
+from .encoding import check_encodable, is_ascii_locale
 from .sources import Sources
 from .transport import Transport
 
@@ -109,7 +109,7 @@ class EmbeddedTransport(Transport):
                 self._start()
             elif owner := read_owner(self._folder):
                 self._check_agrees(owner)
-                # Should this process be the one to restart it, the budget is to stay.
+                # If this process restarts the sidecar later, it must get the same budget.
                 self._flags["disk_budget"] = self._flags["disk_budget"] or str(owner["budget"])
                 return
             time.sleep(0.01)
@@ -119,7 +119,7 @@ class EmbeddedTransport(Transport):
         )
 
     def _rejoin(self) -> None:
-        """The folder may have been deleted, and a new one's sidecar would find no users."""
+        """If the folder was deleted and made anew, our lock is on the old one, so take another."""
         descriptor = _join(self._folder)
         if self._leave.alive:
             os.dup2(descriptor, self._membership, inheritable=False)
@@ -139,13 +139,15 @@ class EmbeddedTransport(Transport):
 
     def _start(self) -> None:
         """Several may try at once. The folder's lock lets one win, and the others join it."""
+        # -P keeps the current folder off the path, where the user may have a yaml.py of their own.
+        flags = ["-P", "-X", "utf8"] if is_ascii_locale() else ["-P"]
         sidecar = subprocess.Popen(
-            [sys.executable, "-P", "-m", "modelshelf_sidecar"],  # -P: not the user's own yaml.py
+            [sys.executable, *flags, "-m", "modelshelf_sidecar"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=None if "log_format" in self._flags else subprocess.STDOUT,
             env=self._environ,
-            start_new_session=True,  # A Ctrl-C or kill meant for this program spares the others'.
+            start_new_session=True,  # Other programs may share it, so our Ctrl-C must not reach it.
             text=True,
         )
         assert sidecar.stdin

@@ -62,6 +62,7 @@ class _Transport:
         self._ping = Request("GET", "/healthz", timeout=self._heartbeat.timeout)
         self._answered_at = 0.0
         self._is_frozen = False
+        self.outage: str | None = None  # why the last request had no answer, until one has
 
     def _is_ping_due(self, request: Request) -> bool:
         """Any answer shows that the sidecar runs, so requests that wait together share a ping."""
@@ -69,7 +70,7 @@ class _Transport:
         return request is not self._ping and silence >= self._heartbeat.interval
 
     def _answered(self, status: int, body: bytes) -> Response:
-        self._answered_at, self._is_frozen = time.monotonic(), False
+        self._answered_at, self._is_frozen, self.outage = time.monotonic(), False, None
         return Response(status, body)
 
     def _no_answer(self, request: Request, error: Exception) -> SidecarUnavailable:
@@ -81,12 +82,14 @@ class _Transport:
             if not self._is_frozen:
                 self._is_frozen = True
                 log.warning("%s", message)
-            return SidecarUnavailable(message)
-        cause = getattr(error, "strerror", None) or type(error).__name__
-        return SidecarUnavailable(
-            f"no answer from a sidecar at {self.address} ({cause}): "
-            "start one with `modelshelf serve`, or check the address"
-        )
+        else:
+            cause = getattr(error, "strerror", None) or type(error).__name__
+            message = (
+                f"no answer from a sidecar at {self.address} ({cause}): "
+                "start one with `modelshelf serve`, or check the address"
+            )
+        self.outage = message
+        return SidecarUnavailable(message)
 
 
 class Transport(_Transport):

@@ -128,7 +128,7 @@ class ModelServer(Runtime):
         if self._claim[0] != os.getpid():
             raise BadRequest(
                 f"one process drives {self._what}, and this is a fork of it: "
-                "make the predictor after the fork, in one worker"
+                "make the predictor after the fork, in one process"
             )
         self._count(models=1)
         try:
