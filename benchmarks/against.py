@@ -21,8 +21,8 @@ from support.s3 import isolate_environment
 
 BENCHMARKS = {"hits": hits, "scale": scale, "cold_load": cold_load}
 # A figure has changed if it moved this much, and this share of all pairs of rounds agree on that.
-# With 7 rounds, chance alone gives such a share once in 300 figures.
-MARGIN, SHARE = 1.03, 0.9
+# With 6 rounds, chance alone gives such a share once in 460 figures, and with 4 once in 70.
+MARGIN, SHARE, FEWEST_ROUNDS = 1.03, 0.95, 5
 
 
 def take_turns(measure, before, now, rounds):
@@ -41,6 +41,8 @@ def is_higher(these, those):
 
 
 def verdict(before, now, unit):
+    if len(now) < FEWEST_ROUNDS:
+        return "from too few rounds to tell"
     up, down = ("better", "WORSE") if unit == "a second" else ("WORSE", "better")
     return up if is_higher(now, before) else down if is_higher(before, now) else "within the noise"
 
@@ -49,7 +51,7 @@ def main():
     parser = argparse.ArgumentParser("scripts/bench --against", description=__doc__.split("\n")[0])
     parser.add_argument("commit")
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=6)
     given = parser.parse_intermixed_args()
     if unknown := set(given.names) - BENCHMARKS.keys():
         parser.error(f"cannot compare {', '.join(unknown)}: choose from {', '.join(BENCHMARKS)}")

@@ -48,10 +48,11 @@ class Filled:
         sidecar.start("--disk-budget", used + 4 * KiB)
 
     def copied(self, cache, env):
-        """Another of the same, which is not running yet. Filling it anew would take minutes."""
+        """Another of the same, with its sidecar stopped. Filling it anew would take minutes."""
         subprocess.run(["cp", "-a", self.sidecar.cache, cache], check=True)
         twin = copy.copy(self)
-        twin.sidecar = Sidecar(self.sidecar.flags, cache, env)
+        twin.sidecar = Sidecar(self.sidecar.flags, cache, env).start()
+        twin.sidecar.stop()
         twin._next = itertools.count(self.count)
         return twin
 
@@ -189,7 +190,6 @@ def one_round(scratch, earlier):
         many = copies[code]
         os.sync()
         try:
-            many.sidecar.start()
             figures = {(f"restart, {MANY:,} cached", "s"): many.restart()}
             many.await_quiet()
             figures["hit", "ms"] = statistics.median(many.hit() for _ in range(3))
