@@ -72,7 +72,10 @@ class S3Server:
             service,
             endpoint_url=self.url,
             verify=self._ca_bundle,
-            config=Config(retries={"total_max_attempts": 1}),
+            config=Config(
+                retries={"total_max_attempts": 1},
+                s3=None if self.minio else {"payload_signing_enabled": False},  # moto checks none.
+            ),
         )
 
     def bucket(self, name=None):

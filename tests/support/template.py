@@ -11,8 +11,8 @@ import socket
 import sys
 
 import boto3
-import botocore.loaders
 import botocore.session
+from botocore import hooks, loaders
 
 exit_code = [1]  # as after an exception that nothing catches
 
@@ -21,10 +21,14 @@ def warm_up():
     package = importlib.import_module("modelshelf_sidecar")
     for module in pkgutil.walk_packages(package.__path__, "modelshelf_sidecar."):
         importlib.import_module(module.name)
-    # Reading boto's description of S3 is most of what a client costs. The client is not kept.
-    botocore.loaders.create_loader = functools.cache(botocore.loaders.create_loader)
+    # Most of a boto client's cost is the same for all: S3's description, and checks of its hooks.
+    # So these remember their answers. The client that asks them first is not kept.
+    loaders.create_loader = functools.cache(loaders.create_loader)
+    hooks.accepts_kwargs = functools.cache(hooks.accepts_kwargs)
+    alias = functools.cache(hooks.EventAliaser(None)._alias_event_name)
+    hooks.EventAliaser._alias_event_name = staticmethod(alias)
     session = botocore.session.Session()
-    session.register_component("data_loader", botocore.loaders.create_loader())
+    session.register_component("data_loader", loaders.create_loader())
     boto3.Session(botocore_session=session).client("s3").close()
     gc.collect()
     gc.freeze()  # A collection in a fork would copy every page that it goes through.

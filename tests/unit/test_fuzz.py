@@ -22,6 +22,7 @@ from modelshelf_sidecar.sources.s3 import checksums as s3_checksums
 from modelshelf_sidecar.tools.simulate.replay import budgets_for_curve, replay
 from modelshelf_sidecar.tools.simulate.trace import read_trace
 from support.helpers import write
+from support.sidecar import environment
 
 seeded = settings(
     max_examples=300,
@@ -175,10 +176,14 @@ def test_schemathesis_gets_no_500_and_no_answer_outside_the_spec(sidecar, bucket
         *("--exclude-operation-id", "events"),  # It never ends.
         *("--phases", "coverage,fuzzing", "--generation-database", "none"),
     ]
+    # Hypothesis keeps its tables of Unicode there, which take seconds to make.
+    env = environment({"HYPOTHESIS_STORAGE_DIRECTORY": Path(".hypothesis").absolute()})
     # 502, 503 and 507 are answers of the contract.
     allowed = '[checks.not_a_server_error]\nexpected-statuses = ["2xx", "4xx", 502, 503, 507]\n'
     for config in (allowed, f'{allowed}[parameters]\n"path.name" = "m"\n'):
         write(tmp_path, {"schemathesis.toml": config})
-        done = subprocess.run(command + options, cwd=tmp_path, capture_output=True, text=True)
+        done = subprocess.run(
+            command + options, cwd=tmp_path, env=env, capture_output=True, text=True
+        )
         assert done.returncode == 0, done.stdout + done.stderr
     assert sidecar.client.stats()["hits"] > 0
