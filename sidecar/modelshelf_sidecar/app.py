@@ -10,40 +10,45 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 import uvloop
 
-from .base import logs
 from .base.logs import log
 from .base.tasks import cancel
 from .catalog.catalog import Catalog
 from .config.settings import Settings
 from .contract.addresses import TcpAddress, UnixAddress
 from .contract.sizes import format_size
-from .service.shelf import Patience, Shelf
-from .service.trace_recorder import Recorder
+from .service.shelf import Shelf
+from .service.timing import Timing
+from .service.trace_recorder import TraceRecorder
 from .service.updates.poller import Polling
 from .shared.descriptors import allow_more_descriptors
 from .shared.http_server.guard import Guard
 from .shared.http_server.listening import listen
 from .sources import open_source
 from .status.metrics import Metrics
-from .status.models import Reports
-from .status.page_data import Overview
+from .status.models import ModelStatuses
+from .status.page_data import Page
 from .store.folder import CacheFolder
 from .store.volume import explained_disk_errors
-from .web.app import Door, make_server
+from .web.app import make_server
 from .web.routes import Service
 
 _GIL_SECONDS = 0.001  # how long a thread that parses a listing can keep a hit from its next step
 _GC_THRESHOLD = 20_000  # objects; at the usual 700, one fetch of many files causes dozens
 _SOCKET_CHECK_SECONDS = 0.5
+_USUAL_TIMING = Timing()
 
 
 def serve(
-    settings: Settings, embedded: str | None = None, on_start: Callable[[], None] = lambda: None
+    settings: Settings,
+    embedded: str | None = None,
+    on_start: Callable[[], None] = lambda: None,
+    timing: Timing = _USUAL_TIMING,
 ) -> NoReturn:
     """Serves until a signal comes or, when embedded, until the folder's last user has gone."""
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # libuv aborts if it is given 0 to 2.
@@ -53,20 +58,25 @@ def serve(
     allow_more_descriptors()
     gc.set_threshold(_GC_THRESHOLD)
     sys.setswitchinterval(_GIL_SECONDS)
-    code = uvloop.run(_serve(settings, embedded, on_start))
+    code = uvloop.run(_serve(settings, embedded, on_start, timing))
     logging.shutdown()
     os._exit(code)  # An ordinary exit would wait for threads that sit in a stalled request.
 
 
-async def _serve(settings: Settings, embedded: str | None, on_start: Callable[[], None]) -> int:
+async def _serve(
+    settings: Settings, embedded: str | None, on_start: Callable[[], None], timing: Timing
+) -> int:
     stopping, started = asyncio.Event(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     guard = Guard(settings.token(), on_tcp=isinstance(settings.listen, TcpAddress))
-    repository = open_source(settings.models) if settings.models else None
+    repository = open_source(settings.models, timing.requests) if settings.models else None
     catalog = Catalog(
         repository,
-        {name: open_source(model.location) for name, model in settings.model.items()},
+        {
+            name: open_source(model.location, timing.requests)
+            for name, model in settings.model.items()
+        },
         settings.name_depth,
         settings.ready_file,
         {name: model.selection for name, model in settings.model.items()},
@@ -77,24 +87,23 @@ async def _serve(settings: Settings, embedded: str | None, on_start: Callable[[]
     async with AsyncExitStack() as stack:
         stack.callback(folder.release)
         polling = Polling(settings.refresh_interval, settings.poll_rate)
-        shelf = Shelf(folder, catalog, Patience(), polling)
-        if settings.trace:
-            shelf.usage.recorder = Recorder(settings.trace)
-            stack.push_async_callback(shelf.usage.recorder.close)
-        reports, source = Reports(shelf), str(settings.models or "")
-        service = Service(shelf, reports, Metrics(shelf), Overview(shelf, reports, source))
-        logs.log.addHandler(service.overview.tail)
+        trace = TraceRecorder(settings.trace) if settings.trace else None
+        shelf = Shelf(folder, catalog, polling, timing, trace)
+        statuses = ModelStatuses(shelf)
+        page = Page(shelf, statuses, str(settings.models or ""))
+        service = Service(shelf, statuses, Metrics(shelf), page)
+        log.addHandler(page.tail)
         # Listening comes first, so that a request during the start waits instead of failing.
-        server = make_server(service, Door(guard, started))
+        server = make_server(service, guard, started)
         address = await listen(stack, server, settings.listen, private=embedded is not None)
         if settings.ops_listen:
-            server = make_server(service, Door(None, started))
+            server = make_server(service, None, started)
             log.info("probes and metrics at %s", await listen(stack, server, settings.ops_listen))
         stack.push_async_callback(shelf.stop)  # Before the listeners close: waiters get an answer.
         with explained_disk_errors():
             gc.disable()  # All that the start makes is to stay.
             await shelf.start(settings.disk_budget)
-            budget = shelf.cache.ledger.budget
+            budget = shelf.cache.budget
             folder.announce(
                 {
                     "pid": os.getpid(),
@@ -111,16 +120,19 @@ async def _serve(settings: Settings, embedded: str | None, on_start: Callable[[]
             log.info("serving the models in %s", repository.key)
         log.info("listening on %s, with %s in %s", address, format_size(budget), folder.root)
 
-        chores = [asyncio.create_task(_warm_up(service, settings.preload))]
-        chores.append(asyncio.create_task(service.overview.history.keep()))
+        shelf.background.start("preloading", partial(_warm_up, service, settings.preload))
+        shelf.background.start("sampling the page's history", page.history.keep_sampling)
         if embedded is not None and isinstance(address, UnixAddress):
             _when_unused(folder.root, stopping)
-            chores.append(asyncio.create_task(_when_unreachable(address, stopping)))
-        ends = [asyncio.create_task(event.wait()) for event in (stopping, shelf.upkeep.taken)]
+            shelf.background.start(
+                "watching the socket", partial(_when_unreachable, address, stopping)
+            )
+        folder_taken = shelf.maintenance.folder_taken
+        ends = [asyncio.create_task(event.wait()) for event in (stopping, folder_taken)]
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-        await cancel([*chores, *ends])
+        await cancel(ends)
     log.info("stopped")
-    return int(shelf.upkeep.taken.is_set())
+    return int(folder_taken.is_set())
 
 
 async def _warm_up(service: Service, preload: tuple[str, ...]) -> None:
@@ -128,7 +140,7 @@ async def _warm_up(service: Service, preload: tuple[str, ...]) -> None:
         service.ready = True
 
     try:  # A source's outage must not keep us from serving what is cached.
-        await service.shelf.preload(preload, on_outage=get_ready)
+        await service.shelf.maintenance.preload(preload, on_outage=get_ready)
     finally:
         get_ready()
 
@@ -147,7 +159,7 @@ def _when_unused(root: Path, stopping: asyncio.Event) -> None:
     loop, descriptor = asyncio.get_running_loop(), os.open(root, os.O_RDONLY)
 
     def wait() -> None:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)  # Kept to the end, so that a newcomer waits for it.
+        fcntl.flock(descriptor, fcntl.LOCK_EX)  # Kept to the end, so that a new user waits for it.
         with suppress(RuntimeError):  # the loop is closed: a signal was quicker
             loop.call_soon_threadsafe(stopping.set)
 

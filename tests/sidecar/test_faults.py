@@ -13,6 +13,7 @@ import pytest
 from modelshelf import BadRequest, CacheFull, Predictor, UpstreamError
 from modelshelf_sidecar.contract.owner import read_owner
 from support.helpers import MiB, allocated, content, read, reader, until, write
+from support.quick import QUICK
 from support.relay import CUT, STALL, Answer
 from support.sidecar import OFTEN, run
 
@@ -32,6 +33,10 @@ def wipe(folder):
 
 
 class TestTheStore:
+    @pytest.fixture
+    def quick(self, serve, bucket):
+        return serve("--models", bucket.uri, wrapper=QUICK)
+
     @pytest.mark.parametrize(
         "fault",
         [Answer(503, "SlowDown"), Answer(429), Answer(500), Answer(502), Answer(408), CUT],
@@ -50,35 +55,35 @@ class TestTheStore:
         assert read(sidecar.path("m")) == FILES
         until(sidecar.is_tidy)
 
-    def test_throttling_that_lasts(self, sidecar, relay):
+    def test_throttling_that_lasts(self, quick, relay):
         relay.fault = lambda r: Answer(503, "SlowDown") if r.start == 2 * MiB else None
 
         with pytest.raises(UpstreamError, match="503 SlowDown; try again later"):
-            sidecar.client.load("m")
-        until(sidecar.is_tidy)
+            quick.client.load("m")
+        until(quick.is_tidy)
 
-    def test_a_stalled_body_goes_on_where_it_stopped(self, sidecar, relay):
+    def test_a_stalled_body_goes_on_where_it_stopped(self, quick, relay):
         relay.fault = lambda r: STALL if r.key == "m/1/big" and r.start == 0 else None
 
-        assert read(sidecar.path("m")) == FILES
-        assert sidecar.client.stats()["bytes_fetched"] == 5 * MiB + 5
-        until(sidecar.is_tidy)
+        assert read(quick.path("m")) == FILES
+        assert quick.client.stats()["bytes_fetched"] == 5 * MiB + 5
+        until(quick.is_tidy)
 
-    def test_idle_connections_that_a_firewall_has_forgotten(self, sidecar, bucket, relay):
+    def test_idle_connections_that_a_firewall_has_forgotten(self, quick, bucket, relay):
         bucket.put({f"warm/{number}": str(number) for number in range(12)} | {"late/w": "w"})
         all_at_once = threading.Barrier(12)
         relay.fault = lambda request: request.is_read and all_at_once.wait(20) and None
-        sidecar.path("warm")
+        quick.path("warm")
         stale = {request.connection for request in relay.reads()}
         relay.gate(lambda request: request.connection in stale)
         relay.requests.clear()
 
-        assert read(sidecar.path("late")) == {"w": b"w"}
+        assert read(quick.path("late")) == {"w": b"w"}
         assert len(relay.reads()) == 2
 
     def test_a_store_that_is_down_at_start(self, serve, bucket, relay):
         relay.fault = lambda request: CUT
-        sidecar = serve("--models", bucket.uri)
+        sidecar = serve("--models", bucket.uri, wrapper=QUICK)
         assert sidecar.ask("GET", "/readyz").status == 200
         assert sidecar.load("m").refusal == (502, "upstream_unavailable")
 

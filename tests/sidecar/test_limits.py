@@ -12,7 +12,7 @@ from modelshelf import InvalidModel, ModelNotReady
 from modelshelf_sidecar import formats
 from modelshelf_sidecar.base import events
 from modelshelf_sidecar.catalog import listing
-from modelshelf_sidecar.service import models as resolver
+from modelshelf_sidecar.service import models
 from modelshelf_sidecar.sources.base import File
 from modelshelf_sidecar.sources.local import LocalSource
 from support.helpers import until, write
@@ -29,7 +29,7 @@ def test_waiting_requests(serve, bucket, relay, tmp_path):
         connection.request("POST", f"/v1/models/{name}/load", '{"timeout": 0}')
         return json.load(connection.getresponse())
 
-    for number in range(resolver.MAX_WAITING):
+    for number in range(models.MAX_WAITING):
         assert "the fetch goes on" in load(number)["error"]["message"]
 
     refused = sidecar.load("one-more")

@@ -1,14 +1,13 @@
 """What the page is told. test_page.py looks at the page itself, in a browser."""
 
 from collections import Counter
-from types import SimpleNamespace
 
-from modelshelf_sidecar.base.counters import Timing
+from modelshelf_sidecar.base.counters import Counters
 from modelshelf_sidecar.status.history import History
 from support.helpers import KiB, content, until, write
 
 
-def sight(sidecar, query=""):
+def page_data(sidecar, query=""):
     return sidecar.ask("GET", f"/v1/overview?{query}").json
 
 
@@ -20,7 +19,7 @@ def test_the_bar_adds_up_to_the_disk_with_shared_files_counted_once(sidecar, buc
     sidecar.ask("PUT", "/v1/models/m1/pin")
 
     with sidecar.client.load("m2"):
-        seen = sight(sidecar)
+        seen = page_data(sidecar)
 
     counts = Counter()
     for segment in seen["segments"]:
@@ -39,28 +38,23 @@ def test_the_table_has_problems_first_and_can_be_searched(serve, tmp_path, attac
     attach(sidecar).load("Model-07")
 
     def names(query):
-        return [row["name"] for row in sight(sidecar, query)["table"]["rows"]]
+        return [row["name"] for row in page_data(sidecar, query)["table"]["rows"]]
 
     until(lambda: names("")[:3] == ["z", "Model-07", "Model-00"])
     assert names("search=+model-2&group=idle") == [f"Model-2{digit}" for digit in range(10)]
     assert names("group=problem") == names("group=absent") == ["z"]
     assert names("page=1") == names("page=99") == [f"Model-{number}" for number in range(24, 30)]
-    assert sight(sidecar)["table"]["rows"][0]["error"]["code"] == "invalid_model"
+    assert page_data(sidecar)["table"]["rows"][0]["error"]["code"] == "invalid_model"
     assert sidecar.client.stats()["hits"] == 1  # Looking is no use of a model.
 
 
 def test_history_covers_the_last_hour_and_no_more():
-    shelf = SimpleNamespace(hits=0, misses=0, miss_time=Timing(), failures=Counter())
-    shelf.predictors, shelf.fetcher = (
-        SimpleNamespace(hits=0, failures=Counter()),
-        SimpleNamespace(refetches=0),
-    )
-    now = 0
-    history = History(shelf, lambda: now)
+    counters, now = Counters(), 0
+    history = History(counters, lambda: now)
 
     while now < 3 * 3600:
         history.sample()
-        shelf.hits, now = shelf.hits + 2, now + 2
+        counters.disk.hits, now = counters.disk.hits + 2, now + 2
         spans = history.spans()
         assert 1 <= len(spans) <= 60
         assert min(now, 3530) <= sum(span.hits for span in spans) == now - spans[0].start <= 3602

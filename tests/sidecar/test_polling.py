@@ -5,12 +5,14 @@ import shutil
 import threading
 import time
 from collections import Counter
+from itertools import islice
+from urllib.request import urlopen
 
 import pytest
 
 from modelshelf import ModelNotFound, Predictor
 from modelshelf_sidecar.contract.owner import read_owner
-from modelshelf_sidecar.service.updates.schedule import Rota
+from modelshelf_sidecar.service.schedule import PollQueue
 from support.helpers import MiB, content, read, reader, safetensors, until, write
 from support.relay import Answer
 from support.sidecar import OFTEN, run
@@ -143,14 +145,14 @@ def test_polls_keep_to_the_rate_and_reach_every_model(serve, bucket, relay):
 
 
 def test_under_the_cap_those_in_use_come_first_and_none_is_left_out():
-    rota, turns = Rota(interval=30), Counter()
+    queue, turns = PollQueue(interval=30), Counter()
     for number in range(2000):
-        rota.note_check(str(number), now=0)
+        queue.record_check(str(number), now=0)
     for tick in range(150, 5000):  # five turns a second
         for busy in ("1998", "1999"):
-            rota.note_use(busy, tick / 5)
-        if name := rota.next(tick / 5):
-            rota.note_check(name, tick / 5)
+            queue.record_use(busy, tick / 5)
+        if name := queue.next(tick / 5):
+            queue.record_check(name, tick / 5)
             turns[name] += 1
 
     assert len(turns) == 2000
@@ -442,7 +444,9 @@ class TestRefreshAndWait:
 
         waiting = background(refresh)
         assert loading.wait(20)
-        time.sleep(1)
+        until(lambda: predictors[0].predict("m", None) == b"two")
+        with urlopen(f"{sidecar.url}/v1/events") as events:  # It keeps asking while it waits.
+            assert len(list(islice((e for e in events if e == b"event: report\n"), 3))) == 3
         assert not waiting.done()
         go_on.set()
 

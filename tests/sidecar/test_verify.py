@@ -4,7 +4,10 @@ import base64
 import hashlib
 import json
 import shutil
+import time
+from itertools import pairwise
 
+import psutil
 import pytest
 
 from modelshelf import ChecksumMismatch, UpstreamError
@@ -12,8 +15,9 @@ from modelshelf_sidecar.checksums.hashing import Method, digests
 from modelshelf_sidecar.sources.base import File
 from modelshelf_sidecar.sources.s3 import checksums as s3_checksums
 from support.helpers import MiB, allocated, content, overwrite, read, until
+from support.quick import QUICK
 from support.relay import FLIP, Answer, Edit
-from support.sidecar import run
+from support.sidecar import OFTEN, run
 
 pytestmark = pytest.mark.also_on_minio
 
@@ -183,6 +187,98 @@ class TestTheStoresChecksums:
         assert digests([b"he", b"llo"], [checksum.method]) == [base64.b64decode(value).hex()]
 
 
+class TestNothingUnverifiedReplacesWhatServes:
+    @pytest.mark.parametrize("by", ["a refresh", "a poll"])
+    def test_a_copy_that_a_canary_brought(self, serve, bucket, relay, by):
+        bucket.put({"m/1/w": "one", "m/LATEST": "1"})
+        bucket.put_in_parts("m/2/w", PARTS)
+        sidecar = serve("--models", bucket.uri, *(OFTEN if by == "a poll" else ()))
+        sidecar.path("m")
+        heads, flip = iter([True]), flipping("m/2/w", times=1)
+        background_check = relay.gate(lambda r: r.method == "HEAD" and next(heads, False))
+        relay.fault = lambda request: background_check(request) or flip(request)
+        assert read(sidecar.path("m", version=2)) != {"w": DATA}
+        background_check.wait()
+
+        bucket.put({"m/LATEST": "2"})
+        if by == "a refresh":
+            sidecar.client.refresh("m")
+
+        until(lambda: sidecar.status("m")["latest"] == 2)
+        assert read(sidecar.path("m")) == {"w": DATA}
+
+    @pytest.mark.parametrize("is_canary", [False, True])
+    def test_where_the_store_tells_no_checksum_a_second_reading_decides(
+        self, sidecar, bucket, relay, is_canary
+    ):
+        bucket.put({"m/1/w": "one"})
+        old, flip = sidecar.path("m"), flipping("m/2/w", times=1)
+        bucket.put_in_parts("m/2/w", PARTS)
+        relay.fault = lambda request: Answer(403) if request.method == "HEAD" else flip(request)
+        if is_canary:
+            sidecar.path("m", version=2)
+        else:
+            assert sidecar.client.refresh("m")["version"] == 1
+            assert (sidecar.path("m"), sidecar.error("m")["code"]) == (old, "checksum_mismatch")
+
+        assert sidecar.client.refresh("m")["version"] == 2
+        assert read(sidecar.path("m")) == {"w": DATA}
+
+    def test_a_copy_that_cannot_be_verified_now_waits(self, sidecar, bucket, relay):
+        bucket.put({"m/1/w": "one"})
+        old = sidecar.path("m")
+        bucket.put_in_parts("m/2/w", PARTS)
+        relay.fault = lambda request: Answer(403) if request.method == "HEAD" else None
+        sidecar.path("m", version=2)
+        relay.fault = lambda request: Answer(403) if request.key else None
+
+        with pytest.raises(UpstreamError, match="'2/w' may be damaged"):
+            sidecar.client.refresh("m")
+        assert sidecar.path("m") == old
+
+        relay.fault = lambda request: None
+        assert sidecar.client.refresh("m")["version"] == 2
+
+
+class TestAStoreThatDeniesHead:
+    @pytest.fixture
+    def denials(self, bucket, relay):
+        def deny(request):
+            if request.method == "HEAD":
+                times.append(time.monotonic())
+                return Answer(403)
+            return None
+
+        bucket.put({"warm/w": "w"})
+        bucket.put_in_parts("m/w", PARTS)
+        times, relay.fault = [], deny
+        return times
+
+    @pytest.mark.skipif(not psutil.LINUX, reason="only Linux counts the bytes that a process reads")
+    def test_costs_no_reading_of_the_file(self, sidecar, denials):
+        sidecar.path("warm")
+        sidecar.checked("warm")
+        process = psutil.Process(sidecar.process.pid)
+        before = process.io_counters().read_chars
+
+        sidecar.path("m")
+        assert sidecar.ask("POST", "/v1/verify").json["unchecked"] == 1
+
+        assert denials
+        assert process.io_counters().read_chars - before < len(DATA)
+
+    def test_is_asked_ever_more_seldom_until_it_answers(self, serve, bucket, relay, denials):
+        sidecar = serve("--models", bucket.uri, wrapper=QUICK)
+        sidecar.path("m")
+
+        until(lambda: len(denials) >= 5)
+        pauses = [later - earlier for earlier, later in pairwise(denials[:5])]
+        assert all(pause >= 0.045 * 2**number for number, pause in enumerate(pauses))
+
+        relay.fault = lambda request: None
+        assert len(sidecar.checked("m")) == 1
+
+
 class TestVerify:
     FILES = {"w": content("w"), "sub/other": b"other"}  # noqa: RUF012
 
@@ -251,7 +347,7 @@ class TestVerify:
         until(lambda: not held.path.exists())
 
     @pytest.mark.parametrize("restart", [False, True])
-    def test_a_changed_file_is_not_passed_on_to_a_newcomer(self, sidecar, bucket, path, restart):
+    def test_a_changed_file_is_not_passed_on_to_another_model(self, sidecar, bucket, path, restart):
         sidecar.checked("m")
         overwrite(path / "w", b"x")
         if restart:

@@ -67,9 +67,9 @@ def test_a_trace_keeps_to_two_files(tmp_path, monkeypatch):
     monkeypatch.setattr(recorder, "MAX_BYTES", 100)
 
     async def record(number):
-        writer = recorder.Recorder(tmp_path / "t.csv")
-        writer.note(str(number), None, 1)
-        await writer.close()
+        writer = recorder.TraceRecorder(tmp_path / "t.csv")
+        writer.record(str(number), None, 1)
+        await writer.flush()
 
     for number in range(22):
         asyncio.run(record(number))

@@ -32,9 +32,9 @@ def caused_by(what: str) -> Iterator[None]:
         cause.reset(token)
 
 
-def note(event: Kind, model: str, message: str, **facts: object) -> None:
-    level = logging.WARNING if event == "failure" else logging.INFO
-    log.log(level, "%s", message, extra={"facts": {"event": event, "model": model, **facts}})
+def event(kind: Kind, model: str, message: str, **facts: object) -> None:
+    level = logging.WARNING if kind == "failure" else logging.INFO
+    log.log(level, "%s", message, extra={"facts": {"event": kind, "model": model, **facts}})
 
 
 class _Plain(logging.Formatter):
@@ -80,6 +80,6 @@ class Tail(logging.Handler):
         self.lines: deque[Line] = deque(maxlen=_RECENT_LINES)
 
     def emit(self, record: logging.LogRecord) -> None:
-        event = getattr(record, "facts", {}).get("event", record.levelname.lower())
+        kind = getattr(record, "facts", {}).get("event", record.levelname.lower())
         message = one_line(record.getMessage()[:2000])
-        self.lines.appendleft({"time": record.created, "event": event, "message": message})
+        self.lines.appendleft({"time": record.created, "event": kind, "message": message})

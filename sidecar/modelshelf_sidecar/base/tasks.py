@@ -1,33 +1,50 @@
-"""The few shapes of concurrency that the sidecar needs."""
+"""The few shapes of concurrency that the sidecar needs on its event loop."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar, copy_context
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, Generic, TypeVar
+
+from ..contract.errors import ModelNotReady, ModelShelfError
+from ..shared.backoff import Backoff
+from .logs import log
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
+Work = Callable[[], Coroutine[Any, Any, T]]
 
-class Flights(Generic[K, T]):
+
+class SingleFlight(Generic[K, T]):
     """At most one task for a key. Callers share it, and it goes on when they leave."""
 
-    def __init__(self) -> None:
+    def __init__(self, what: str) -> None:
+        self._what = what
         self._tasks: dict[K, asyncio.Task[T]] = {}
+        self._waiters: Counter[asyncio.Task[T]] = Counter()
 
     def __len__(self) -> int:
         return len(self._tasks)
 
-    def start(self, key: K, work: Callable[[], Coroutine[Any, Any, T]]) -> asyncio.Task[T]:
+    def start(self, key: K, work: Work[T]) -> asyncio.Task[T]:
         task = self._tasks.get(key)
         if task is None or task.done():
             task = self._tasks[key] = asyncio.create_task(work())
-            task.add_done_callback(lambda done: self._land(key, done))
+            task.add_done_callback(partial(self._finish, key))
         return task
 
-    async def join(self, key: K, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        return await asyncio.shield(self.start(key, work))
+    async def join(self, key: K, work: Work[T]) -> T:
+        task = self.start(key, work)
+        self._waiters[task] += 1
+        try:
+            await asyncio.wait([task])
+        finally:
+            self._waiters[task] -= 1
+            if not self._waiters[task]:
+                del self._waiters[task]
+        return task.result()
 
     async def cancel(self, keys: Iterable[K] | None = None) -> None:
         """Ends the tasks of these keys, or all, and waits until they have cleaned up."""
@@ -37,39 +54,78 @@ class Flights(Generic[K, T]):
     async def drain(self) -> None:
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
-    def _land(self, key: K, task: asyncio.Task[T]) -> None:
+    def _finish(self, key: K, task: asyncio.Task[T]) -> None:
         if self._tasks.get(key) is task:
             del self._tasks[key]
-        if not task.cancelled():
-            task.exception()  # Seen, so that asyncio does not log it when every caller has left.
+        error = None if task.cancelled() else task.exception()
+        # A source's or a disk's error is recorded where it happens. Any other is a bug.
+        if error and not self._waiters[task] and not isinstance(error, ModelShelfError | OSError):
+            log.error("%s failed", self._what, exc_info=error)
 
 
-class Unwanted(Exception):
-    """Ends work in a thread, which cannot be cancelled from outside."""
+class Background:
+    """Tasks that nobody waits for. One that fails is logged, and runs again after a pause."""
+
+    def __init__(self, backoff: Backoff) -> None:
+        self._backoff = backoff
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def start(self, what: str, work: Work[None]) -> None:
+        task = asyncio.create_task(self._supervise(what, work))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.remove)
+
+    async def stop(self) -> None:
+        await cancel(self._tasks)
+
+    async def _supervise(self, what: str, work: Work[None]) -> None:
+        pause = None
+        while True:
+            try:
+                return await work()
+            except Exception:
+                pause = self._backoff.after(pause)
+                log.exception("%s failed, and runs again in %g s", what, pause)
+            await asyncio.sleep(pause)
 
 
-_wanted: ContextVar[Callable[[], bool]] = ContextVar("wanted", default=lambda: True)
+class WaitLimit:
+    """Caps the requests that wait for something slow, and ends their waits at a stop."""
 
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._waits: set[asyncio.Timeout] = set()
+        self._is_closed = False
 
-def check_wanted() -> None:
-    """For long work in `Threads` to call between its steps."""
-    if not _wanted.get()():
-        raise Unwanted
-
-
-class Threads:
-    def __init__(self, count: int, name: str) -> None:
-        self._executor = ThreadPoolExecutor(count, name)
-
-    async def run(self, work: Callable[[], T], wanted: Callable[[], bool] = lambda: True) -> T:
-        """The work ends at its next `check_wanted` if this is cancelled, or `wanted` says no."""
-        context, waiting = copy_context(), True
-        context.run(_wanted.set, lambda: waiting and wanted())
+    @asynccontextmanager
+    async def waiting(self, unfinished: int = 0) -> AsyncIterator[None]:
+        """`unfinished` counts work that goes on after its callers left, which has the same cap."""
+        if max(len(self._waits), unfinished) >= self._limit:
+            raise ModelNotReady(
+                f"{self._limit:,} requests are waiting already, which is the limit: ask again later"
+            )
+        if self._is_closed:
+            raise _stopping()
         try:
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._executor, context.run, work)
+            async with asyncio.timeout(None) as wait:
+                self._waits.add(wait)
+                yield
+        except TimeoutError:
+            if wait.expired():
+                raise _stopping() from None
+            raise
         finally:
-            waiting = False
+            self._waits.remove(wait)
+
+    async def close(self) -> None:
+        self._is_closed = True
+        for wait in self._waits:
+            wait.reschedule(0)
+        await asyncio.sleep(0)  # They expire on the loop's next turn.
+
+
+def _stopping() -> ModelNotReady:
+    return ModelNotReady("the sidecar is stopping: ask again when it is back")
 
 
 async def cancel(tasks: Iterable[asyncio.Task[Any]]) -> None:

@@ -1,8 +1,6 @@
-"""What is on this machine: which snapshot answers for a name and version, and who holds it."""
+"""What is on this machine: the snapshots of each source, and which of them serve."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ..catalog.revision import Revision
@@ -12,53 +10,93 @@ from ..store.snapshots import Mark, is_locked
 
 
 @dataclass(eq=False, slots=True)
-class Model:
-    """One source. Several names can lead to it: `churn` and `churn.onnx`, say."""
+class CachedModel:
+    """The snapshots of one source. Several names can lead to it, such as `m` and `m.onnx`."""
 
-    names: set[str] = field(default_factory=set)
+    source: str
+    names: dict[str, bool] = field(default_factory=dict)  # and whether each is pinned
     snapshots: list[Snapshot] = field(default_factory=list)
-    current: dict[int, Snapshot] = field(default_factory=dict)  # by version
+    current: dict[int, Snapshot] = field(default_factory=dict)  # what serves each version
     latest: Snapshot | None = None
-    # When the source was asked, for each version and for the latest (None).
-    as_of: dict[int | None, float] = field(default_factory=dict)
-    damage: list[Damage] = field(default_factory=list)  # until it is healed
+    # When the source gave the answer that stands, for each version and for the latest (None).
+    answered_at: dict[int | None, float] = field(default_factory=dict)
+    damage: list[Damage] = field(default_factory=list)  # until the version is fetched again
+    unreported_damage: list[Damage] = field(default_factory=list)  # until `verify` has listed it
+
+    @property
+    def name(self) -> str:
+        """For messages. It is the source's key if no name leads there under today's settings."""
+        return min(self.names, default=self.source)
 
     def serving(self, version: int | None) -> Snapshot | None:
         return self.latest if version is None else self.current.get(version)
 
-    def awaits_healing(self, version: int) -> bool:
+    def is_damaged(self, version: int) -> bool:
         return any(entry["version"] == version for entry in self.damage)
 
-    def is_news(self, version: int | None, asked_at: float) -> bool:
-        """False for a slow fetch that a later answer has overtaken."""
-        self.as_of[version] = max(asked_at, self.as_of.get(version, asked_at))
-        return self.as_of[version] == asked_at
+    def take_unreported_damage(self) -> list[Damage]:
+        damage, self.unreported_damage = self.unreported_damage, []
+        return damage
+
+    def record_if_newer(self, version: int | None, asked_at: float) -> bool:
+        """False for an answer that a later one has overtaken, as happens to a slow fetch."""
+        self.answered_at[version] = max(asked_at, self.answered_at.get(version, asked_at))
+        return self.answered_at[version] == asked_at
 
 
-class Inventory:
+class Index:
+    """Each change of what serves is also marked in the snapshots' folders, for the next start."""
+
     def __init__(self) -> None:
         self.snapshots: dict[str, Snapshot] = {}
-        self.by_name: dict[str, Model] = {}
-        self.by_source: dict[str, Model] = {}
-        self.stale: set[Snapshot] = set()  # They answer for nothing, and go once they are idle.
-        self.pinned: set[str] = set()
+        self.models: dict[str, CachedModel] = {}  # by source
+        self.stale: set[Snapshot] = set()  # They serve nothing, and go once they are idle.
         self.models_present = 0
-        # For each predictor, the snapshots that it has in memory, and whether a call is using them.
-        self.loaded: dict[str, dict[str, bool]] = {}
-        self.names_in_memory: dict[str, set[str]] = {}  # for each predictor
-        self.leases_in_memory: dict[str, set[str]] = {}  # the same
-        self.on_named: Callable[[str], None] = lambda name: None
-        self._holders: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
-    def name(self, name: str, source: str) -> Model:
-        if earlier := self.by_name.get(name):
-            earlier.names.discard(name)
-        model = self.by_name[name] = self._model(source)
-        model.names.add(name)
-        self.on_named(name)
+    def model_of(self, snapshot: Snapshot) -> CachedModel:
+        return self.models[snapshot.source]
+
+    def has(self, snapshot: Snapshot) -> bool:
+        return self.snapshots.get(snapshot.id) is snapshot
+
+    def is_sound(self, snapshot: Snapshot) -> bool:
+        return self.has(snapshot) and not snapshot.damaged
+
+    def copy_of(self, revision: Revision) -> Snapshot | None:
+        model = self.models.get(revision.key)
+        sound = (s for s in model.snapshots if not s.damaged) if model else ()
+        return next(filter(revision.is_in, sound), None)
+
+    def holders(self, snapshot: Snapshot) -> Iterator[str]:
+        """Lazy, with the one that takes a system call last."""
+        if snapshot.damaged and snapshot.folder and not snapshot.folder.exists():
+            return  # There is nothing left to hold.
+        model = self.model_of(snapshot)
+        if model.latest is snapshot and any(model.names.values()):
+            yield "pin"
+        yield from snapshot.holds
+        if snapshot.folder and is_locked(snapshot.folder):
+            yield "process"
+
+    def is_idle(self, snapshot: Snapshot) -> bool:
+        return not any(self.holders(snapshot))
+
+    def would_replace(self, snapshot: Snapshot, as_latest: bool) -> bool:
+        """Whether `serve` would put it in the place of another snapshot."""
+        model = self.model_of(snapshot)
+        places = model.current.get(snapshot.version), model.latest if as_latest else None
+        return any(old not in (None, snapshot) for old in places)
+
+    def add_name(self, source: str, name: str, is_pinned: bool) -> CachedModel:
+        (model := self._model(source)).names[name] = is_pinned
         return model
 
-    def add(self, snapshot: Snapshot, marks: frozenset[Mark] = frozenset()) -> None:
+    def remove_name(self, model: CachedModel, name: str) -> None:
+        del model.names[name]
+        self._forget_if_unused(model)
+
+    def add(self, snapshot: Snapshot, marks: frozenset[Mark]) -> None:
+        """It serves what its marks say, which for a new snapshot is nothing."""
         model = self._model(snapshot.source)
         self.snapshots[snapshot.id] = snapshot
         self.models_present += not model.snapshots
@@ -72,60 +110,43 @@ class Inventory:
             self._make_current(model, snapshot)
 
     def remove(self, snapshot: Snapshot) -> None:
-        model = self.by_source[snapshot.source]
-        self.withdraw(snapshot, on_disk=False)
+        model = self.model_of(snapshot)
+        self._stop_serving(model, snapshot)
         self.stale.remove(snapshot)
         model.snapshots.remove(snapshot)
         self.models_present -= not model.snapshots
         del self.snapshots[snapshot.id]
+        self._forget_if_unused(model)
 
-    def has(self, snapshot: Snapshot) -> bool:
-        return self.snapshots.get(snapshot.id) is snapshot
-
-    def name_of(self, snapshot: Snapshot) -> str:
-        """Its source's key, if no name leads there under today's settings."""
-        return min(self.by_source[snapshot.source].names, default=snapshot.source)
-
-    def is_sound(self, snapshot: Snapshot) -> bool:
-        return self.has(snapshot) and not snapshot.damaged
-
-    def copy_of(self, revision: Revision) -> Snapshot | None:
-        model = self.by_source.get(revision.key)
-        sound = (s for s in model.snapshots if not s.damaged) if model else ()
-        return next(filter(revision.is_in, sound), None)
-
-    def adopt(self, snapshot: Snapshot, asked_at: float, as_latest: bool) -> None:
-        """Lets the snapshot answer from now on, in place of the one that did."""
-        model = self.by_source[snapshot.source]
-        if model.is_news(snapshot.version, asked_at):
+    def serve(self, snapshot: Snapshot, as_latest: bool, asked_at: float) -> None:
+        """Lets it serve its version, and perhaps the latest, unless a later answer came first."""
+        assert snapshot.verified or not self.would_replace(snapshot, as_latest)
+        model = self.model_of(snapshot)
+        if model.record_if_newer(snapshot.version, asked_at):
             self._make_current(model, snapshot)
             model.damage = [entry for entry in model.damage if entry["version"] != snapshot.version]
         latest = model.latest
-        if as_latest and model.is_news(None, asked_at):
+        if as_latest and model.record_if_newer(None, asked_at):
             latest = snapshot
         latest = latest and model.current.get(latest.version)
         if latest is not model.latest:
             _move(Mark.LATEST, model.latest, latest)
             model.latest = latest
 
-    def withdraw(self, snapshot: Snapshot, on_disk: bool = True) -> None:
-        """Lets the snapshot answer no more."""
-        model = self.by_source[snapshot.source]
-        if model.latest is snapshot:
-            model.latest = None
-        if model.current.get(snapshot.version) is snapshot:
-            del model.current[snapshot.version]
-        self.stale.add(snapshot)
-        if on_disk:
-            _move(Mark.LATEST, snapshot, None)
-            _move(Mark.CURRENT, snapshot, None)
+    def withdraw(self, snapshot: Snapshot) -> None:
+        """It serves no more, and stays for as long as someone holds it."""
+        self._stop_serving(self.model_of(snapshot), snapshot)
+        _move(Mark.LATEST, snapshot, None)
+        _move(Mark.CURRENT, snapshot, None)
 
-    def condemn(self, snapshot: Snapshot, damage: list[Damage] | None = None) -> None:
-        """Its files are changed or gone. The next to ask gets a new one."""
+    def mark_damaged(self, snapshot: Snapshot, damage: list[Damage] | None = None) -> None:
+        """Its files are changed or gone, so the next request gets a new snapshot."""
         if not self.has(snapshot):
             return
-        if damage and snapshot not in self.stale:
-            self.by_source[snapshot.source].damage += damage
+        model = self.model_of(snapshot)
+        model.unreported_damage += damage or ()
+        if snapshot not in self.stale:
+            model.damage += damage or ()
         if snapshot.folder:
             snapshot.damaged = True
             self.withdraw(snapshot)
@@ -133,64 +154,16 @@ class Inventory:
         else:
             self.remove(snapshot)
 
-    def hold(self, snapshot_id: str, holder: str) -> None:
-        self._holders[snapshot_id][holder] += 1
+    def _model(self, source: str) -> CachedModel:
+        if source not in self.models:
+            self.models[source] = CachedModel(source)
+        return self.models[source]
 
-    def let_go(self, snapshot_id: str, holder: str) -> None:
-        holders = self._holders[snapshot_id]
-        holders[holder] -= 1
-        if not holders[holder]:
-            del holders[holder]
-        if not holders:
-            del self._holders[snapshot_id]
+    def _forget_if_unused(self, model: CachedModel) -> None:
+        if not (model.names or model.snapshots):
+            del self.models[model.source]
 
-    @contextmanager
-    def holding(self, snapshot: Snapshot | None) -> Iterator[None]:
-        """A hold of the sidecar's own, for the length of some work."""
-        if snapshot:
-            self.hold(snapshot.id, "sidecar")
-        try:
-            yield
-        finally:
-            if snapshot:
-                self.let_go(snapshot.id, "sidecar")
-
-    def holders(self, snapshot: Snapshot) -> Iterator[str]:
-        """Lazy, with the one that takes a system call last."""
-        if snapshot.damaged and snapshot.folder and not snapshot.folder.exists():
-            return  # There is nothing left to hold.
-        model = self.by_source[snapshot.source]
-        if model.latest is snapshot and not self.pinned.isdisjoint(model.names):
-            yield "pin"
-        yield from self._holders.get(snapshot.id, ())
-        if snapshot.folder and is_locked(snapshot.folder):
-            yield "process"
-
-    def is_idle(self, snapshot: Snapshot) -> bool:
-        return not any(self.holders(snapshot))
-
-    def is_idle_in_memory(self, snapshot: Snapshot) -> bool:
-        """Whether, as far as we know, only predictors that are not using it hold it."""
-        busy = [models[snapshot.id] for models in self.loaded.values() if snapshot.id in models]
-        if not busy or any(busy):
-            return False
-        theirs = self.leases_in_memory.values()
-        others = (h for h in self.holders(snapshot) if not any(h in leases for leases in theirs))
-        return next(others, "") == "process"
-
-    def is_of_no_use(self, stale: Snapshot) -> bool:
-        """The sound files of a damaged snapshot spare a download when it is healed."""
-        return not (stale.damaged and self.by_source[stale.source].awaits_healing(stale.version))
-
-    def is_in_memory(self, name: str) -> bool:
-        return any(name in names for names in self.names_in_memory.values())
-
-    def _model(self, source: str) -> Model:
-        if source not in self.by_source:
-            self.by_source[source] = Model()
-        return self.by_source[source]
-
-    def _make_current(self, model: Model, snapshot: Snapshot) -> None:
+    def _make_current(self, model: CachedModel, snapshot: Snapshot) -> None:
         if (earlier := model.current.get(snapshot.version)) is snapshot:
             return
         _move(Mark.CURRENT, earlier, snapshot)
@@ -198,6 +171,13 @@ class Inventory:
         self.stale.discard(snapshot)
         if earlier:
             self.stale.add(earlier)
+
+    def _stop_serving(self, model: CachedModel, snapshot: Snapshot) -> None:
+        if model.latest is snapshot:
+            model.latest = None
+        if model.current.get(snapshot.version) is snapshot:
+            del model.current[snapshot.version]
+        self.stale.add(snapshot)
 
 
 def _move(mark: Mark, old: Snapshot | None, new: Snapshot | None) -> None:

@@ -32,7 +32,7 @@ class Ledger:
         return [owner for owner, costs in self._claims.items() if not items.isdisjoint(costs)]
 
     def shortfall(self, costs: Costs) -> int:
-        return self.total + self._news(costs) - self.budget
+        return self.total + self._uncounted(costs) - self.budget
 
     def claim(self, owner: str, costs: Costs) -> int:
         """Adds to what the owner has. Returns the bytes that were not counted yet."""
@@ -90,5 +90,5 @@ class Ledger:
                 spared.add(owner)
         return [owner for owner in chosen if owner not in spared]
 
-    def _news(self, costs: Costs) -> int:
+    def _uncounted(self, costs: Costs) -> int:
         return sum(size for item, size in costs.items() if item not in self._sharers)

@@ -7,7 +7,6 @@ from .. import formats
 from ..checksums.declared import is_list_of_sums
 from ..contract.errors import InvalidModel
 from ..sources.local import reading
-from ..sources.retry import start_of
 from .revision import Revision
 from .selection import Selection
 
@@ -56,7 +55,7 @@ def check_servable(revision: Revision) -> None:
         raise InvalidModel(f"{revision} is an empty file: upload the model, or check the address")
     if not revision.entry and {path.lower() for path in revision.paths} <= _SETTINGS_FILES:
         # A Triton ensemble has empty version folders, which a bucket cannot hold.
-        configs = (start_of(revision.root, file, _CONFIG_BYTES) for file in revision.files)
+        configs = (revision.root.read_start(file, _CONFIG_BYTES) for file in revision.files)
         if not any(b"ensemble_scheduling" in config for config in configs):
             raise InvalidModel(
                 f"{revision} has settings for its versions, but no version: upload one"

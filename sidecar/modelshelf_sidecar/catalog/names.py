@@ -39,6 +39,16 @@ def list_names(repository: Source, depth: int) -> tuple[list[str], str | None]:
     return names, _notice(repository, sample)
 
 
+def names_in_folder(repository: Source, folder: str, limit: int) -> frozenset[str] | None:
+    """Its entries, and its models' files without their suffix. None if there are too many."""
+    place = repository.child(folder) if folder else repository
+    entries = [entry.path for entry in islice(place.entries(), limit + 1)]
+    if not entries and not folder:
+        raise _no_models(repository)
+    stems = filter(None, map(formats.model_stem, entries))
+    return frozenset([*entries, *stems]) if len(entries) <= limit else None
+
+
 def _folder_or_file(source: Source) -> Layout | None:
     try:
         return Layout.of_folder(source) or _file(source)
@@ -97,8 +107,12 @@ def split(entries: list[File | Folder]) -> tuple[list[str], list[str]]:
 def _sample(repository: Source) -> list[File | Folder]:
     if sample := list(islice(repository.entries(), _SAMPLE)):
         return sample
+    raise _no_models(repository)
+
+
+def _no_models(repository: Source) -> RootMissing:
     advice = _how_to_name(repository) if _file(repository) else repository.if_missing
-    raise RootMissing(f"{repository} is no folder, or an empty one, so it has no models: {advice}")
+    return RootMissing(f"{repository} is no folder, or an empty one, so it has no models: {advice}")
 
 
 def is_a_model(sample: list[File | Folder]) -> bool:

@@ -11,7 +11,6 @@ from ..contract.errors import InvalidModel, ModelNotFound
 from ..contract.names import version_number
 from ..sources.base import File, Source
 from ..sources.local import LocalSource
-from ..sources.retry import start_of
 from .listing import Listing, WholeListing, list_folder
 from .revision import Revision
 
@@ -155,7 +154,7 @@ class Layout:
         return folder
 
     def _word_in(self, file: File) -> str:
-        content = start_of(self.source, file, _MAX_LATEST_BYTES)
+        content = self.source.read_start(file, _MAX_LATEST_BYTES)
         return content.decode("utf-8-sig", "replace").strip().strip("\"'/")
 
 

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from ..base.tasks import check_wanted
+from ..base.threads import raise_if_cancelled
 
 _PIECE_BYTES = 1 << 20
 
@@ -37,7 +37,7 @@ def digests(pieces: Iterable[bytes | memoryview], methods: Sequence[Method]) -> 
     for method, running in hashes.items():
         running.update(method.start)
     for piece in map(bytes, pieces):
-        check_wanted()
+        raise_if_cancelled()
         for running in hashes.values():
             running.update(piece)
     found = {method: running.digest().hex() for method, running in hashes.items()}

@@ -1,111 +1,106 @@
-"""Copies one remote file: ranges in parallel, each written straight to its place."""
+"""Copies the files of a fetch into blobs, but for those that are here already."""
 
 import asyncio
-import os
-import threading
-from collections.abc import Callable, Mapping
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
-from ..base.tasks import Unwanted, for_each
-from ..sources.base import Access, File, Interrupted, Source
-from ..sources.retry import retrying
-from ..store import partial as blob
-from .fair_share import RANGES_AT_ONCE, Lane
+import msgspec
 
-MIN_RANGE = 2 << 20
-MAX_RANGE = 16 << 20
+from ..base import threads
+from ..base.counters import ByteCount
+from ..base.tasks import for_each, together
+from ..cache.disk_cache import DiskCache
+from ..cache.reservation import Reservation
+from ..contract.errors import InvalidModel, UpstreamError
+from ..sources.base import File, Source
+from .fair_share import RANGES_AT_ONCE, SMALL_FILES_AT_ONCE, Capacity, FairShare
+from .plan import FetchPlan
+from .ranges import MIN_RANGE, RangedCopy
+
+_LEAST_GROWTH = 1 << 20
 
 
-class Download:
-    def __init__(
-        self,
-        source: Source,
-        file: File,
-        target: str,
-        count: Callable[[int], None],
-        progress: Mapping[int, int],  # of an earlier sidecar's download into `target`
+class Downloader:
+    def __init__(self, cache: DiskCache) -> None:
+        self._cache, self._blobs = cache, cache.blobs
+        # Small files have a capacity of their own, so that they never queue behind a large one.
+        self._for_large, self._for_small = Capacity(RANGES_AT_ONCE), Capacity(SMALL_FILES_AT_ONCE)
+
+    async def download(self, plan: FetchPlan, space: Reservation, count: ByteCount) -> FetchPlan:
+        """The plan that it returns also has the sizes that the listing lacked."""
+        source = plan.revision.root
+        sized = {key: file for key, file in plan.to_copy.items() if file.is_sized}
+
+        async def copy_all(keys: list[str], share: FairShare) -> None:
+            await for_each(
+                keys, lambda k: self._copy(source, sized[k], k, share, count), share.most
+            )
+
+        large = [key for key, file in sized.items() if file.size > MIN_RANGE]
+        small = [key for key, file in sized.items() if file.size <= MIN_RANGE]
+        await together(
+            [
+                copy_all(large, FairShare(self._for_large, lambda: source.prefers_few_reads)),
+                copy_all(small, FairShare(self._for_small)),
+            ]
+        )
+        for key in plan.to_copy.keys() - sized.keys():
+            plan = await self._stream(plan, key, space, count)
+        return plan
+
+    async def _copy(
+        self, source: Source, file: File, key: str, share: FairShare, count: ByteCount
     ) -> None:
-        self._source, self._file, self._target, self._count = source, file, target, count
-        self._progress = progress
-        self._step = min(max(-(-file.size // (RANGES_AT_ONCE << 20)) << 20, MIN_RANGE), MAX_RANGE)
-        self._in_ranges = file.access is Access.RANGES
-        if not self._in_ranges:
-            self._step = file.size
-        self._lock = threading.Lock()
-        # The kernel lets one thread write to a file at a time, and has the others spin meanwhile.
-        self._writing = threading.Lock()
-        self._created, self._abandoned = bool(progress), False
-        self._written_ns = 0
-        self._missing, self._first_bytes = file.size, b""
+        is_ours = False
 
-    async def run(self, lane: Lane) -> int:
-        """Returns the file's modification time, by its volume's own clock."""
+        async def copy() -> None:
+            nonlocal is_ours
+            is_ours = True
+            await RangedCopy(source, file, self._blobs.writer(key, file.size), count.add).run(share)
 
-        async def copy(start: int) -> None:
-            await lane.run(partial(self._copy, start))
+        while key not in self._blobs:
+            try:
+                await self._blobs.write_once(key, copy)
+            except UpstreamError:
+                if is_ours:  # Otherwise it was another model's copy that could not be read.
+                    raise
 
-        try:
-            if self._file.size <= self._step:
-                await copy(0)
-            else:
-                await for_each(range(0, self._file.size, self._step), copy, RANGES_AT_ONCE)
-        except BaseException:
-            # A thread may sit in a stalled read. It need not end now, only leave the path alone.
-            await asyncio.to_thread(self._abandon)
-            raise
-        return self._written_ns
+    async def _stream(
+        self, plan: FetchPlan, key: str, space: Reservation, count: ByteCount
+    ) -> FetchPlan:
+        """For a file whose size shows only at its end. Its space is reserved in steps."""
+        source, file, disk = plan.revision.root, plan.to_copy[key], self._cache.disk_costs
+        loop, room = asyncio.get_running_loop(), 0
+        others = sum(plan.record.costs(plan.snapshot_id, disk).values())
 
-    def _copy(self, start: int) -> None:
-        descriptor = self._open()
-        try:
-            at, end = self._progress.get(start, start), min(start + self._step, self._file.size)
-            while at < end:
-                at = retrying(partial(self._copy_until_cut, descriptor, start, at, end))
-            with self._lock:
-                self._missing -= end - start
-                if not self._missing:
-                    self._written_ns = blob.finish(descriptor, self._file.size, self._first_bytes)
-        finally:
-            os.close(descriptor)
+        async def grow(needed: int) -> int:
+            ample = needed + max(needed // 16, _LEAST_GROWTH)
+            size = ample if self._cache.could_hold(space, others + disk.file(ample)) else needed
+            await self._cache.grow(space, others + disk.file(size))
+            return size
 
-    def _copy_until_cut(self, descriptor: int, start: int, reached: int, end: int) -> int:
-        """Returns how far it got. Only a try that gets nowhere counts as a failure."""
-        at = reached
-        self._check_wanted()
-        try:
-            with closing(self._source.read(self._file, at, end)) as pieces:
+        def copy() -> int:
+            nonlocal room
+            at = 0
+            with self._blobs.writer(key, 0) as writer, closing(source.read(file, 0, 0)) as pieces:
                 for piece in pieces:
-                    self._check_wanted()
-                    if at + len(piece) > end:
-                        raise Interrupted(f"{self._source} sends more than was asked for")
-                    with self._writing:
-                        blob.write(descriptor, piece, at)
-                    if not at and len(piece) >= 4:
-                        self._first_bytes = bytes(piece[:4])
+                    threads.raise_if_cancelled()
+                    if at + len(piece) > room:
+                        room = asyncio.run_coroutine_threadsafe(
+                            grow(at + len(piece)), loop
+                        ).result()
+                    writer.write(piece, at)
+                    count.add(len(piece))
                     at += len(piece)
-                    blob.note_progress(descriptor, self._file.size, start // self._step, start, at)
-                    self._count(len(piece))
-            if at < end:
-                raise Interrupted(f"{self._source} ends its answers early: try again later")
-        except Interrupted:
-            if at == reached or not self._in_ranges:
-                raise
-        return at
+                writer.finish()
+            return at
 
-    def _open(self) -> int:
-        with self._lock:
-            self._check_wanted()
-            if not self._created:
-                descriptor = blob.create(self._target, self._file.size)
-                self._created = True
-                return descriptor
-            return os.open(self._target, os.O_RDWR)
-
-    def _abandon(self) -> None:
-        with self._lock:
-            self._abandoned = True
-
-    def _check_wanted(self) -> None:
-        if self._abandoned:
-            raise Unwanted
+        size = await threads.DOWNLOAD.run(partial(source.retries.run, copy))
+        if not size and plan.revision.is_one_file:
+            raise InvalidModel(f"{plan.revision} is an empty file: check the address")
+        sized = partial(msgspec.structs.replace, size=size)
+        files = [sized(file) if file.blob == key else file for file in plan.record.files]
+        record = msgspec.structs.replace(plan.record, files=files)
+        await self._cache.grow(space, sum(record.costs(plan.snapshot_id, disk).values()))
+        return replace(plan, record=record)

@@ -1,50 +1,51 @@
-"""Shares the download threads between the fetches."""
+"""Divides the download threads between the fetches that are running."""
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import Executor
+
+from ..base import threads
 
 RANGES_AT_ONCE = 32
 SMALL_FILES_AT_ONCE = 160  # They wait for the store far longer than they take to copy.
 
-_LEAST_TURNS = 4
+_LEAST_SHARE = 4
 
 
-class Lane:
-    """One fetch's turns at the threads.
+class Capacity:
+    """A number of reads at once, for all fetches together."""
 
-    The fetches in a lane divide its turns between them, but each has a few turns whatever the
-    others hold, so a stalled one stops nobody else.
+    def __init__(self, reads: int) -> None:
+        self.reads = reads
+        self.sharers = 0
+
+
+class FairShare:
+    """One fetch's part of a capacity.
+
+    It gets a few reads whatever the others hold, so a fetch that has stalled stops no other.
     """
 
-    def __init__(
-        self,
-        threads: Executor,
-        sharers: set["Lane"],
-        turns: int,
-        few: Callable[[], bool] = lambda: False,
-    ) -> None:
-        self._threads, self._sharers, self.turns = threads, sharers, turns
-        self._few = few
+    def __init__(self, capacity: Capacity, prefers_few: Callable[[], bool] = lambda: False) -> None:
+        self.most = capacity.reads
+        self._capacity, self._prefers_few = capacity, prefers_few
         self._running = 0
         self._next = asyncio.Lock()
         self._one_ended = asyncio.Event()
 
-    async def run(self, work: Callable[[], None]) -> None:
+    async def run(self, read: Callable[[], None]) -> None:
         async with self._next:
-            while self._running >= self._share():
+            while self._running >= self._size():
                 self._one_ended.clear()
                 await self._one_ended.wait()
+        self._capacity.sharers += not self._running
         self._running += 1
-        self._sharers.add(self)
         try:
-            await asyncio.get_running_loop().run_in_executor(self._threads, work)
+            await threads.DOWNLOAD.run(read)
         finally:
             self._running -= 1
-            if not self._running:
-                self._sharers.remove(self)
+            self._capacity.sharers -= not self._running
             self._one_ended.set()
 
-    def _share(self) -> int:
-        share = 0 if self._few() else self.turns // max(len(self._sharers), 1)
-        return max(share, _LEAST_TURNS)
+    def _size(self) -> int:
+        equal = self._capacity.reads // max(self._capacity.sharers, 1)
+        return _LEAST_SHARE if self._prefers_few() else max(equal, _LEAST_SHARE)

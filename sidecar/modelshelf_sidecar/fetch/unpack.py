@@ -1,113 +1,65 @@
-"""Turns a revision with an archive into the revision of what that holds. It blocks."""
+"""Replaces the archive of a fetch with what it holds."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import asyncio
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-import msgspec
-
-from ..catalog.choice import nothing_chosen
+from ..base import threads
+from ..cache.disk_cache import DiskCache
+from ..cache.reservation import Reservation
 from ..catalog.revision import Revision
-from ..contract.digest import digest
-from ..contract.errors import InvalidModel, ModelTooLarge
-from ..sources.base import Changed, File
-from ..store import partial as blob
-from ..store.record import Passed, Record, StoredFile, Unpacked
-from .archives.plan import Member, plan
-from .archives.reader import entries
-from .blobs import Blobs
-
-_SIFTED_FACTOR = 100  # An archive that patterns pick from may hold so many times the budget.
+from ..sources.base import Changed
+from ..sources.local import reading
+from .archives.contents import ArchiveContents
+from .plan import FetchPlan
+from .verify.revisions import verify_archive
+from .verify.store import FileDigests
 
 
-class Unpacking:
-    """It reads the archive twice, so that no model is evicted for one that is then refused."""
+async def unpack(
+    plan: FetchPlan, space: Reservation, cache: DiskCache, digests: FileDigests
+) -> FetchPlan:
+    if (packed := plan.revision).is_remote:
+        return await _unpack_from(plan.locator(), plan, space, cache, digests)
+    locate = packed.local_root.joinpath
+    with reading(archive := locate(str(packed.archive))):
+        await threads.UNPACK.run(lambda: open(archive, "rb").close())
+    try:
+        return await _unpack_from(locate, plan, space, cache, digests)
+    finally:  # A flaw may be no more than that of a file that is being written.
+        await threads.UNPACK.run(_check_unchanged, packed)
 
-    def __init__(self, packed: Revision, archive: Path, snapshot_id: str, budget: int) -> None:
-        assert packed.archive
-        self._packed, self._archive, self._snapshot_id = packed, archive, snapshot_id
-        self._what, inside = str(packed.root.child(packed.archive)), packed.inside
-        with self._explained(), open(archive, "rb") as file:
-            most = budget * (_SIFTED_FACTOR if packed.selection else 1)
-            planned = plan(entries(file), most, self._is_wanted)
-        if not planned.files:
-            raise nothing_chosen(self._what, min(planned.left_out))
-        self._members = {inside + path: member for path, member in planned.files.items()}
-        self._empty_folders = [inside + folder for folder in planned.empty_folders]
-        self.revision = self._contents({inside + path for path in planned.left_out})
-        self.revision.check_paths(self._empty_folders)
-        self.revision.check_names()
 
-    def record(self, listed: Record, checks: list[Passed]) -> Record:
-        """`listed` is that of the packed revision."""
-        kept = self.revision.paths - self._members.keys()
-        members = (
-            StoredFile(path, member.size, "", self._key(member) if member.size else None)
-            for path, member in self._members.items()
-        )
-        return msgspec.structs.replace(
-            listed,
-            entry=self.revision.entry,
-            format=self.revision.format,
-            files=[*(file for file in listed.files if file.path in kept), *members],
-            unpacked=Unpacked(str(self._packed.archive), checks, self._empty_folders),
-        )
+async def _unpack_from(
+    locate: Callable[[str], Path],
+    plan: FetchPlan,
+    space: Reservation,
+    cache: DiskCache,
+    digests: FileDigests,
+) -> FetchPlan:
+    packed, snapshot_id = plan.revision, plan.snapshot_id
+    archive = locate(str(packed.archive))
+    # Side by side, as each reads all of it. A checksum's verdict says more, so it goes first.
+    checks, contents = await asyncio.gather(
+        verify_archive(plan, locate, digests),
+        threads.UNPACK.run(ArchiveContents, packed, archive, snapshot_id, cache.budget),
+        return_exceptions=True,
+    )
+    if isinstance(checks, BaseException):
+        raise checks
+    if isinstance(contents, BaseException):
+        raise contents
+    record = await threads.UNPACK.run(contents.record, plan.record, checks)
+    costs = await threads.UNPACK.run(record.costs, snapshot_id, cache.disk_costs)
+    packed_and_unpacked = plan.record.costs(snapshot_id, cache.disk_costs) | costs
+    await cache.grow(space, sum(packed_and_unpacked.values()), blobs=costs)
+    await threads.UNPACK.run(contents.write, cache.blobs)
+    return replace(plan, revision=contents.revision, record=record)
 
-    def write(self, blobs: Blobs) -> None:
-        """The caller has reserved their space."""
-        wanted = {member.place: member for member in self._members.values() if member.size}
-        with self._explained(), open(self._archive, "rb") as file:
-            for place, entry in enumerate(entries(file)):
-                if member := wanted.pop(place, None):
-                    self._write(blobs, member, entry.pieces())
-        if wanted:
-            raise Changed(f"{self._what} keeps changing: wait until it is written")
 
-    def _write(self, blobs: Blobs, member: Member, pieces: Iterator[bytes]) -> None:
-        descriptor, at = blob.create(blobs.path(key := self._key(member)), member.size), 0
-        try:
-            for piece in pieces:
-                if at + len(piece) <= member.size:
-                    blob.write(descriptor, piece, at)
-                at += len(piece)
-            if at != member.size:
-                raise InvalidModel("an entry has another size than its header says")
-            blobs.note_whole(key, blob.seal(descriptor, member.is_program))
-        finally:
-            os.close(descriptor)
-
-    def _key(self, member: Member) -> str:
-        return digest(self._snapshot_id, member.place)
-
-    def _is_wanted(self, path: str) -> bool:
-        packed, selection = self._packed, self._packed.selection
-        own_name = str(packed.archive).removeprefix(packed.inside)
-        return (
-            selection.includes(own_name) or selection.includes(path)
-        ) and not selection.excludes(path)
-
-    def _contents(self, left_out: set[str]) -> Revision:
-        packed, replaced = self._packed, {self._packed.archive, *self._members}
-        members = (File(path, member.size, "") for path, member in self._members.items())
-        return replace(
-            packed,
-            root=packed.source,
-            entry=packed.inside.removesuffix("/"),
-            files=(*(file for file in packed.files if file.path not in replaced), *members),
-            left_out=packed.left_out | left_out | {str(packed.archive)},
-            archive=None,
-        )
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except InvalidModel as cause:
-            raise InvalidModel(
-                f"cannot unpack {self._what}, as {cause}: pack the model's folder again, "
-                "with `tar -czhf model.tar.gz -C FOLDER .`"
-            ) from None
-        except ModelTooLarge as cause:
-            raise ModelTooLarge(f"cannot unpack {self._what}, as {cause}") from None
+def _check_unchanged(revision: Revision) -> None:
+    for file in revision.files:
+        now = revision.root.child(file.path).as_file()
+        if not now or now.tag != file.tag:
+            raise Changed(f"{revision} keeps changing: wait until it is written")

@@ -1,89 +1,129 @@
-"""What the sidecar does unasked to keep its folder in order: tidying, and mending after a loss."""
+"""What the sidecar does unasked: it tidies, restores a deleted folder, and goes on with fetches."""
 
 import asyncio
 from collections.abc import Callable, Iterable
+from functools import partial
 
+from ..base import threads
 from ..base.events import Event, Events
 from ..base.logs import caused_by, log
-from ..base.tasks import together
-from ..cache.disk_cache import Cache
-from ..cache.index import Inventory
-from ..cache.leases import Leases, Pins
+from ..base.tasks import Background, for_each
+from ..cache.disk_cache import DiskCache
+from ..cache.index import Index
+from ..cache.leases import Leases
+from ..cache.pins import PinFiles
 from ..catalog.catalog import Catalog
 from ..contract.errors import ModelShelfError, UpstreamError
 from ..store.folder import FolderTaken
+from ..store.snapshot import holding
 from ..store.snapshots import lacks_files
 from ..store.unfinished import Unfinished
-from .models import Resolver
+from .model_table import ModelTable
+from .models import Models
 
-_TIDY_SECONDS = 1
-_RESUME_TRIES, _RESUME_PAUSE_SECONDS = 20, 30
+_RESUME_TRIES = 20
+_SLOW_TICK = 30  # times the pause between two tidyings
 
 
-class Upkeep:
+class Maintenance:
     def __init__(
         self,
+        models: Models,
+        table: ModelTable,
         catalog: Catalog,
-        inventory: Inventory,
-        cache: Cache,
-        resolver: Resolver,
-        holds: Iterable[Leases | Pins],
+        index: Index,
+        cache: DiskCache,
+        leases: Leases,
+        pin_files: PinFiles,
         events: Events,
+        background: Background,
+        tidy_seconds: float,
     ) -> None:
-        self.taken = asyncio.Event()  # Another sidecar has the folder now, so this one must stop.
-        self._catalog, self._inventory, self._cache = catalog, inventory, cache
-        self._resolver, self._holds, self._events = resolver, holds, events
+        self.folder_taken = asyncio.Event()  # by another sidecar, so this one must stop
+        self._models, self._table, self._catalog = models, table, catalog
+        self._index, self._cache, self._leases, self._pin_files = index, cache, leases, pin_files
+        self._events, self._background, self._seconds = events, background, tidy_seconds
+        self._losses_mended = cache.folder.losses
 
-    async def resume(self, unfinished: Iterable[Unfinished]) -> None:
-        with caused_by("a request from before the restart"):
-            await together(map(self._resume, unfinished))
+    def start(self, unfinished: Iterable[Unfinished]) -> None:
+        self._background.start("tidying the cache folder", self._keep_tidy)
+        self._background.start("deleting leftovers", self._keep_retrying_leftovers)
+        for fetch in unfinished:
+            self._background.start("resuming a fetch", partial(self._resume, fetch))
+        self._fetch_lost_pins()
 
-    async def keep_tidy(self, after_loss: Callable[[], None]) -> None:
-        folder = self._cache.folder
-        losses, complaint = folder.losses, ""
+    async def preload(
+        self, names: Iterable[str], on_outage: Callable[[], None] = lambda: None
+    ) -> None:
+        async def preload_one(name: str) -> None:
+            try:
+                await self._models.get(name, None)
+            except ModelShelfError as error:
+                log.info("going on without %r, which a preload or a pin names", name)
+                if isinstance(error, UpstreamError):
+                    with self._table.using(name) as state:
+                        state.is_awaited = True
+                        self._table.poll(state)
+                if error.code == UpstreamError.code:
+                    on_outage()
+
+        with caused_by("a preload"):
+            await for_each(names, preload_one, at_once=8)
+
+    async def _keep_tidy(self) -> None:
+        folder, complaint = self._cache.folder, ""
         while True:
-            await asyncio.sleep(_TIDY_SECONDS)
+            await asyncio.sleep(self._seconds)
             if not folder.is_whole():
-                await asyncio.sleep(_TIDY_SECONDS)  # Whoever is deleting it would trip over us.
+                await asyncio.sleep(self._seconds)  # Whoever is deleting it would trip over us.
             try:
                 folder.restore()
-                if losses != (now := folder.losses):
-                    await self._take_stock()
-                    after_loss()
-                    losses = now
+                if self._losses_mended != (losses := folder.losses):
+                    await self._mend_after_loss()
+                    self._losses_mended = losses
                 await self._cache.tidy()
             except FolderTaken as error:
                 log.error("%s", error)
-                self.taken.set()
+                self.folder_taken.set()
                 return
             except (OSError, ModelShelfError) as error:
                 if complaint != (complaint := str(error)):
                     log.warning("cannot tidy the cache folder: %s", error)
 
-    async def _take_stock(self) -> None:
+    async def _keep_retrying_leftovers(self) -> None:
+        while True:
+            await asyncio.sleep(_SLOW_TICK * self._seconds)
+            await self._cache.retry_leftovers()
+
+    async def _mend_after_loss(self) -> None:
         log.warning("the cache folder was deleted, wholly or in part, and is made anew")
-        for holds in self._holds:
-            holds.write_again()
-        snapshots = list(self._inventory.snapshots.values())
+        self._leases.write_again()
+        self._pin_files.write_again(self._table.pins.values())
+        snapshots = list(self._index.snapshots.values())
         gone = (s for s in snapshots if s.folder and lacks_files(s.folder, ()))
-        for snapshot in await asyncio.to_thread(lambda: list(gone)):
-            self._inventory.condemn(snapshot)
+        for snapshot in await threads.CACHE_FOLDER.run(lambda: list(gone)):
+            self._index.mark_damaged(snapshot)
         self._events.publish(Event("report", {}))
+        self._fetch_lost_pins()
+
+    def _fetch_lost_pins(self) -> None:
+        lost = [name for name in self._table.pins if not self._table.serving(name, None)]
+        self._background.start("fetching pinned models", partial(self.preload, lost))
 
     async def _resume(self, fetch: Unfinished) -> None:
+        """Its blobs are kept through an outage of the store, but not for ever."""
         if self._catalog.leads_to(fetch.record.name, fetch.record.source):
             for _ in range(_RESUME_TRIES):
-                if fetch.id not in self._cache.unfinished or await self._gets_an_answer(fetch):
+                if not self._cache.is_unfinished(fetch.id) or await self._gets_an_answer(fetch):
                     break
-                await asyncio.sleep(_RESUME_PAUSE_SECONDS)
-        async with self._cache.deleting:
-            await self._cache.drop_unfinished([fetch.id])
+                await asyncio.sleep(_SLOW_TICK * self._seconds)
+        await self._cache.drop_unfinished(fetch.id)
 
     async def _gets_an_answer(self, fetch: Unfinished) -> bool:
-        resolver, name, version = self._resolver, fetch.record.name, fetch.record.version
+        name, cause = fetch.record.name, "a request from before the restart"
         try:
-            with self._inventory.holding(resolver.serving(name, None)):  # which it may replace
-                await resolver.run(fetch.id, lambda: resolver.resolve(name, version))
+            with caused_by(cause), holding(self._table.serving(name, None)):  # which it may replace
+                await self._models.resolve(name, fetch.record.version)
         except ModelShelfError as error:
             return not isinstance(error, UpstreamError)
         return True

@@ -1,73 +1,75 @@
-"""How the last question to each model's source went."""
+"""The one record that the sidecar keeps for a model's name."""
 
-import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from cachetools import LRUCache
-
-from ..base import logs
-from ..catalog.catalog import Resolution
-from ..contract.errors import CacheFull, ModelShelfError, ModelTooLarge, UpstreamError
-from ..contract.wire import Problem, problem
-from ..shared.bounded import BoundedDict
-
-REMEMBERED_NAMES = 100_000
+from ..cache.index import CachedModel
+from ..cache.pins import Pin
+from ..catalog.lookup import Version
+from ..contract.errors import InvalidModel, ModelShelfError
+from ..contract.wire import Problem
+from ..fetch.progress import Progress
+from ..shared.backoff import Failures
+from ..store.snapshot import Snapshot
 
 
-@dataclass(frozen=True, slots=True)
-class Check:
-    at: float
+class Check(NamedTuple):
+    """How the last question to the model's source went."""
+
+    at: float  # in seconds since the epoch
     versions: list[int]
     held_below: int | None = None
     error: Problem | None = None
 
 
-class Checks:
-    def __init__(self, is_served: Callable[[str], bool]) -> None:
-        self.failed: BoundedDict[str, None] = BoundedDict(1000)
-        self.behind: set[str] = set()  # The source has something else, which cannot be served.
-        self.without_room: set[str] = set()
-        self._is_served = is_served
-        self._slips: BoundedDict[tuple[str, str], None] = BoundedDict(10_000)
-        self._checks: LRUCache[str, Check] = LRUCache(REMEMBERED_NAMES)
+class Change(NamedTuple):
+    """What a poll saw at the source in place of what serves."""
 
-    def get(self, name: str) -> Check | None:
-        return self._checks.get(name)
+    fingerprint: str  # the same for as long as the source stands still
+    version: int | None = None  # None if the source has nothing that can serve
+    tried: str = ""  # the digest of the revision that was last fetched for it
 
-    def note_answer(self, name: str, found: Resolution, error: ModelShelfError | None) -> None:
-        check = Check(time.time(), found.versions, found.held_below)
-        self._note(name, check, error or found.passed_over)
-        self._set_behind(name, bool(error or found.passed_over))
 
-    def note_failure(self, name: str, error: ModelShelfError) -> None:
-        earlier = self.get(name) or Check(0, [])
-        self._note(name, replace(earlier, at=time.time()), error)
-        if not isinstance(error, UpstreamError):  # An outage says nothing of what is there.
-            self._set_behind(name, True)
+@dataclass(eq=False, slots=True)
+class ModelState:
+    name: str
+    failures: Failures[str]  # by the revision's digest
+    cached: CachedModel | None = None  # None until the name has led to a snapshot
+    check: Check | None = None
+    changes: dict[Version, Change] = field(default_factory=dict)
+    fetches: list[Progress] = field(default_factory=list)
+    pin: Pin | None = None
+    is_awaited: bool = False  # An outage has put its preload off, so polls are to fetch it.
+    users: int = 0  # the tasks that are working with this record
 
-    def note_slip(self, name: str, error: ModelShelfError) -> None:
-        """A name or a version that the source lacks is no flaw of any model's."""
-        if (slip := (name, str(error))) not in self._slips:
-            self._slips[slip] = None
-            self._log(name, error)
+    def serving(self, version: Version) -> Snapshot | None:
+        return self.cached.serving(version) if self.cached else None
 
-    def _log(self, name: str, error: ModelShelfError, verb: str = "serve") -> None:
-        logs.note("failure", name, f"cannot {verb} {name!r}: {error}", code=error.code)
+    def followed(self) -> dict[Version, Snapshot | None]:
+        """The versions that are kept up to date, and what serves each of them."""
+        followed: dict[Version, Snapshot | None] = {}
+        if (latest := self.serving(None)) or self.pin or self.is_awaited:
+            followed[None] = latest
+        for version, snapshot in self.cached.current.items() if self.cached else ():
+            followed[version] = snapshot
+        return followed
 
-    def _set_behind(self, name: str, is_behind: bool) -> None:
-        (self.behind.add if is_behind and self._is_served(name) else self.behind.discard)(name)
+    def has_seen(self, version: Version) -> bool:
+        """Whether the source is known to have had that version."""
+        if version is None or self.serving(version):
+            return self.cached is not None
+        return self.check is not None and version in self.check.versions
 
-    def _note(self, name: str, check: Check, error: ModelShelfError | None) -> None:
-        earlier, check = self.get(name), replace(check, error=problem(error) if error else None)
-        if error and check.error != (earlier and earlier.error):  # Once, and not at every poll.
-            self._log(name, error, "update" if self._is_served(name) else "serve")
-        self._checks[name] = check
-        if error:
-            self.failed[name] = None
-        else:
-            self.failed.pop(name, None)
-        if isinstance(error, CacheFull | ModelTooLarge):
-            self.without_room.add(name)
-        else:
-            self.without_room.discard(name)
+    def rejected(self, since: float) -> dict[str, ModelShelfError]:
+        """The revisions that were fetched and found flawed, and were backing off at that time."""
+        return {
+            digest: failure.error()
+            for digest, failure in self.failures.items()
+            if issubclass(failure.kind, InvalidModel) and failure.until > since
+        }
+
+    @property
+    def is_in_use(self) -> bool:
+        """Otherwise the record is only history, and may be forgotten."""
+        has_snapshots = self.cached and self.cached.snapshots
+        return bool(has_snapshots or self.pin or self.is_awaited or self.users)

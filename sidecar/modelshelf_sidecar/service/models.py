@@ -1,217 +1,248 @@
-"""Decides which snapshot answers for a name: asks the catalog, fetches, and then swaps."""
+"""Decides which snapshot serves a name: `resolve` shows a miss, and every change ends in `swap`."""
 
 import asyncio
 import os
-import time
-from collections.abc import Callable, Coroutine, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from collections.abc import Collection, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
+from functools import partial
 
-from cachetools import TTLCache
-
-from ..base import logs
+from ..base import logs, threads
 from ..base.events import Event, Events
-from ..base.tasks import Flights
-from ..cache.index import Inventory, Model
-from ..catalog.catalog import Catalog, Outcome, Resolution
+from ..base.tasks import SingleFlight, WaitLimit
+from ..cache.index import Index
+from ..cache.reservation import GaveWay
+from ..catalog.catalog import Catalog
+from ..catalog.lookup import Lookup, Version
 from ..catalog.revision import Revision
 from ..contract.errors import (
     BadRequest,
+    CacheFull,
     InvalidModel,
     ModelNotFound,
-    ModelNotReady,
     ModelShelfError,
     UpstreamError,
 )
-from ..fetch.pipeline import Fetcher
+from ..fetch.fetcher import Fetcher, FetchRequest
+from ..fetch.verify.verifier import Verifier
 from ..sources.base import Changed, RootMissing
-from ..sources.retry import pauses
 from ..store.snapshot import Snapshot
 from ..store.volume import explained_disk_errors
-from .model_state import REMEMBERED_NAMES, Checks
+from .model_state import ModelState
+from .model_table import ModelTable
+from .not_found import NotFound
+from .predictors.registry import Predictors
+from .timing import Timing
 
-T = TypeVar("T")
-
-NOT_FOUND_SECONDS = 5
 MAX_WAITING = 10_000
 
 
-class Resolver:
+class Models:
     def __init__(
-        self, catalog: Catalog, inventory: Inventory, fetcher: Fetcher, events: Events
+        self,
+        table: ModelTable,
+        catalog: Catalog,
+        index: Index,
+        fetcher: Fetcher,
+        verifier: Verifier,
+        predictors: Predictors,
+        events: Events,
+        timing: Timing,
+        always_verify_first: bool,
     ) -> None:
-        self.checks = Checks(lambda name: self.serving(name, None) is not None)
-        self._catalog, self._inventory, self._fetcher = catalog, inventory, fetcher
-        self._events = events
-        self._not_found: TTLCache[tuple[str, int | None], ModelNotFound] = TTLCache(
-            REMEMBERED_NAMES, NOT_FOUND_SECONDS
-        )
-        self._flights: Flights[object, Any] = Flights()
-        self._waiting = 0
-        self._stopping = False
+        self._table, self._catalog, self._index = table, catalog, index
+        self._fetcher, self._verifier = fetcher, verifier
+        self._predictors, self._events, self._timing = predictors, events, timing
+        self._always_verify_first = always_verify_first
+        self._not_found = NotFound(catalog, timing.not_found_seconds, timing.clock)
+        self._misses: SingleFlight[tuple[str, Version], Snapshot] = SingleFlight("a miss")
+        self._waits = WaitLimit(MAX_WAITING)
 
-    def model(self, name: str) -> Model | None:
-        if model := self._inventory.by_name.get(name):
-            return model
-        key = self._catalog.key_of(name)
-        return self._inventory.name(name, key) if key and key in self._inventory.by_source else None
-
-    def serving(self, name: str, version: int | None) -> Snapshot | None:
-        """The answer, if it takes no waiting."""
-        model = self.model(name)
-        return model.serving(version) if model else None
-
-    async def at_hand(self, name: str, version: int | None) -> Snapshot | None:
-        """`serving`, unless its path has been deleted behind our back."""
-        snapshot = self.serving(name, version)
+    async def hit(self, name: str, version: Version) -> Snapshot | None:
+        """What serves now, unless someone has deleted its path. It asks no source."""
+        snapshot = self._table.serving(name, version)
         if not snapshot or (snapshot.folder and os.access(snapshot.path, os.F_OK)):
             return snapshot
-        # In a thread, since a local model may be on a network mount that hangs.
-        if snapshot.folder or not await self._catalog.exists_locally(snapshot.path):
-            self._inventory.condemn(snapshot)
+        # A local model is looked at in a thread, since it may be on a network mount that hangs.
+        if snapshot.folder or not await threads.LOCAL_HIT.run(os.path.exists, snapshot.path):
+            self._index.mark_damaged(snapshot)
             self._events.publish(Event("report", {}))
-        return self.serving(name, version)
+        return self._table.serving(name, version)
 
-    async def present(self, name: str, version: int | None) -> Snapshot:
+    async def get(self, name: str, version: Version) -> Snapshot:
+        """Callers that miss together share one `resolve`, which goes on when they leave."""
         # A loop, since what was fetched can be evicted before this caller's turn comes.
-        while (snapshot := self.serving(name, version)) is None:
-            if remembered := self._not_found.get((name, version)):
-                with self._outage_if_in_service(name):
-                    raise type(remembered)(*remembered.args)
-            await self.run((name, version), lambda: self.resolve(name, version))
+        while (snapshot := self._table.serving(name, version)) is None:
+            with self._missing_root_is_an_outage(name):
+                self._not_found.raise_if_recent(name, version)
+            async with self.waiting():
+                await self._misses.join((name, version), partial(self.resolve, name, version))
         return snapshot
 
-    async def run(self, key: object, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """Callers with one key share the work, and it goes on when they leave."""
-        if max(self._waiting, len(self._flights)) >= MAX_WAITING:
-            raise ModelNotReady(
-                f"{MAX_WAITING:,} requests are waiting already, which is the limit: ask again later"
-            )
-        if not self._stopping:
-            task: asyncio.Task[T] = self._flights.start(key, work)
-            self._waiting += 1
+    async def resolve(self, name: str, version: Version, screen: bool = True) -> Snapshot:
+        """Asks the source, and swaps in the best revision that turns out to be sound."""
+        clock, pauses = self._timing.clock, self._timing.requests.pauses()
+        began, lookup = clock(), None
+        with self._table.using(name) as state:
             try:
-                await asyncio.wait([task])
-            finally:
-                self._waiting -= 1
-            if not task.cancelled():
-                return task.result()
-        raise ModelNotReady("the sidecar is stopping: ask again when it is back")
+                while True:
+                    asked_at = clock()
+                    lookup = await self.look_up(state, [version], since=began, screen=screen)
+                    revision = lookup.revision(version)
+                    try:
+                        if snapshot := await self.swap(state, version, revision, asked_at):
+                            self.record_answer(state, lookup, lookup.passed_over)
+                            return snapshot
+                    except InvalidModel:
+                        pass  # The next lookup passes over it, and a lower version may still do.
+                    except GaveWay:
+                        pass  # It queues again, now for all the space that it needs.
+                    except Changed:
+                        if (pause := next(pauses, None)) is None:
+                            raise
+                        await asyncio.sleep(pause)
+            except ModelShelfError as error:
+                self.record_failure(state, version, error, lookup)
+                raise
 
-    async def resolve(self, name: str, version: int | None) -> Snapshot:
-        """Asks the source, takes what it has at once, and notes how that went."""
-        try:
-            with self._outage_if_in_service(name):
-                snapshot, found = await self._first_sound_revision(name, version)
-        except ModelShelfError as error:
-            self.note_failure(name, version, error)
-            raise
-        self.note_answer(name, found)
-        return snapshot
-
-    async def survey(
-        self, name: str, versions: Iterable[int | None], since: float | None = None
-    ) -> dict[int | None, Outcome]:
-        with self._outage_if_in_service(name):
-            return await self._catalog.survey(name, versions, self._cached_latest(name), since)
-
-    async def swap_in(
-        self, name: str, version: int | None, revision: Revision, asked_at: float
+    async def swap(
+        self, state: ModelState, version: Version, revision: Revision, asked_at: float
     ) -> Snapshot | None:
-        """Fetches it, and lets it answer unless a later answer came first. None if it is gone."""
-        old = self.serving(name, version)
-        try:
-            with explained_disk_errors():
-                snapshot = await self._fetcher.obtain(name, revision, replacing=old)
-                if not self._inventory.is_sound(snapshot):
-                    return None
-                self._inventory.name(name, snapshot.source)
-                self._inventory.adopt(snapshot, asked_at, as_latest=version is None)
-        except InvalidModel as flaw:
-            self._catalog.reject(name, revision, flaw)
-            same = self.serving(name, revision.version)
-            if same and revision.is_in_place and same.path == revision.local_path:
-                self.withdraw(name, same, asked_at)  # Its files are the flawed ones now.
-            raise
-        self._catalog.forgive(name, revision)
-        if old and (new := self.serving(name, version)) and new is not old:
+        """Fetches the revision and lets it serve, unless a later answer of the source came first.
+
+        Returns None if the snapshot was evicted, or found damaged, before it could serve.
+        """
+        old, as_latest = state.serving(version), version is None
+        with self._backing_off(state, revision, asked_at), explained_disk_errors():
+            snapshot = await self._fetcher.get(self._fetch_request(state, revision, old))
+            if self._index.is_sound(snapshot) and self._needs_verifying(snapshot, as_latest):
+                await self._verifier.verify_now(snapshot, revision)
+            if not self._index.is_sound(snapshot):
+                return None
+            self._table.link(state.name, snapshot.source)
+            self._index.serve(snapshot, as_latest, asked_at)
+        if as_latest:
+            state.is_awaited = False
+        if old and (new := state.serving(version)) and new is not old:
             change = f"is served by version {new.version} ({new.revision:.12})"
-            self._announce(name, new, f"{change} in place of {old.version} ({old.revision:.12})")
+            self._announce(state, new, f"{change} in place of {old.version} ({old.revision:.12})")
         return snapshot
 
-    def withdraw(self, name: str, snapshot: Snapshot, asked_at: float) -> None:
-        model = self._inventory.by_source[snapshot.source]
-        if model.is_news(snapshot.version, asked_at):
+    def withdraw(self, state: ModelState, snapshot: Snapshot, asked_at: float) -> None:
+        """Lets it serve no more, unless a later answer of the source came first."""
+        model = self._index.model_of(snapshot)
+        if model.record_if_newer(snapshot.version, asked_at):
             if model.latest is snapshot:
-                model.is_news(None, asked_at)
-            self._inventory.withdraw(snapshot)
+                model.record_if_newer(None, asked_at)
+            self._index.withdraw(snapshot)
             change = f"version {snapshot.version} is no longer served"
-            self._announce(name, self.serving(name, None), change)
+            self._announce(state, state.serving(None), change)
 
-    def forgive(self, name: str) -> None:
-        """Lets every revision of this model that has failed be tried again at once."""
-        self._fetcher.forgive(name)
-        self._catalog.forgive(name)
-        if source := self._catalog.source_of(name):
-            source.forget()
+    async def look_up(
+        self, state: ModelState, versions: Collection[Version], since: float, screen: bool = False
+    ) -> Lookup:
+        """It passes over the flawed revisions that were backing off at `since`.
 
-    def note_answer(
-        self, name: str, found: Resolution, error: ModelShelfError | None = None
+        `screen` is for one version that a caller has named, and that may well not exist.
+        """
+        latest = state.serving(None)
+        cached_latest = latest.version if latest and latest.folder else None
+        ask = partial(
+            self._catalog.look_up, state.name, versions, state.rejected(since), cached_latest
+        )
+        with self._missing_root_is_an_outage(state.name):
+            return await (
+                self._not_found.screen(state, next(iter(versions)), ask) if screen else ask()
+            )
+
+    async def preview(self, name: str) -> Lookup:
+        """What a load of the latest would find. It fetches nothing."""
+        with self._table.using(name) as state:
+            return await self.look_up(state, [None], since=self._timing.clock(), screen=True)
+
+    def record_answer(
+        self, state: ModelState, lookup: Lookup, error: ModelShelfError | None
     ) -> None:
-        self.checks.note_answer(name, found, error or self._catalog.rejection(name, found.revision))
-        for known in (None, *found.versions):
-            self._not_found.pop((name, known), None)
+        self._table.record_check(state, lookup, error)
+        self._not_found.clear(state.name, lookup.versions)
 
-    def note_failure(self, name: str, version: int | None, error: ModelShelfError) -> None:
-        if isinstance(error, ModelNotFound):
-            self._not_found[name, version] = type(error)(*error.args)  # without its frames
-        is_slip = isinstance(error, ModelNotFound | BadRequest)
-        if not is_slip or (version is None and self.model(name)):
-            self.checks.note_failure(name, error)
-        else:
-            self.checks.note_slip(name, error)
+    def record_failure(
+        self,
+        state: ModelState,
+        version: Version,
+        error: ModelShelfError,
+        lookup: Lookup | None = None,
+    ) -> None:
+        name = state.name
+        if isinstance(error, ModelNotFound | BadRequest):
+            is_news = self._not_found.record(name, version, error)
+            is_gone = state.cached and (version is None or (lookup and not lookup.versions))
+            if not is_gone:  # It is the caller's mistake, and so no error of any model's.
+                if is_news:
+                    logs.event("failure", name, f"cannot serve {name!r}: {error}", code=error.code)
+                return
+        self._table.record_check(state, lookup, error)
+
+    def waiting(self) -> AbstractAsyncContextManager[None]:
+        """Around any request's wait for a source, a fetch or a predictor."""
+        return self._waits.waiting(unfinished=len(self._misses))
 
     async def stop(self) -> None:
-        self._stopping = True
-        await self._flights.cancel()
+        await self._waits.close()
+        await self._misses.cancel()
+        await self._not_found.stop()
 
-    async def _first_sound_revision(
-        self, name: str, version: int | None
-    ) -> tuple[Snapshot, Resolution]:
-        began, waits = time.monotonic(), pauses()
-        while True:
-            asked_at = time.monotonic()
-            found = await self._catalog.resolve(name, version, self._cached_latest(name), began)
-            try:
-                if snapshot := await self.swap_in(name, version, found.revision, asked_at):
-                    return snapshot, found
-            except InvalidModel:
-                continue  # It is rejected now, and a lower version may still do.
-            except Changed:
-                if (pause := next(waits, None)) is None:
-                    raise
-                await asyncio.sleep(pause)
+    def _fetch_request(
+        self, state: ModelState, revision: Revision, old: Snapshot | None
+    ) -> FetchRequest:
+        """Only a caller that has nothing else is spared the wait for the store's checksums."""
+        model = self._index.models.get(revision.key)
+        was_damaged = model is not None and model.is_damaged(revision.version)
+        verify_first = self._always_verify_first or old is not None or was_damaged
+        return FetchRequest(
+            state.name, revision, old, verify_first, partial(self._table.showing, state)
+        )
 
-    def _cached_latest(self, name: str) -> int | None:
-        latest = self.serving(name, None)
-        return latest.version if latest and latest.folder else None
+    def _needs_verifying(self, snapshot: Snapshot, as_latest: bool) -> bool:
+        """An earlier request may have brought it, and the background has yet to get to it."""
+        return not snapshot.verified and self._index.would_replace(snapshot, as_latest)
 
     @contextmanager
-    def _outage_if_in_service(self, name: str) -> Iterator[None]:
+    def _backing_off(
+        self, state: ModelState, revision: Revision, asked_at: float
+    ) -> Iterator[None]:
+        """Refuses a download that has just failed, as each try may evict others for nothing."""
+        failure = state.failures.backing_off(revision.digest)
+        is_download = not (revision.is_in_place or self._index.copy_of(revision))
+        if failure and is_download and not issubclass(failure.kind, CacheFull | Changed):
+            raise failure.error()
+        try:
+            yield
+        except InvalidModel as flaw:
+            state.failures.record(revision.digest, flaw, self._timing.flawed_revision)
+            same = state.serving(revision.version)
+            if same and revision.is_in_place and same.path == revision.local_path:
+                self.withdraw(state, same, asked_at)  # Its files are the flawed ones now.
+            raise
+        except ModelShelfError as error:
+            state.failures.record(revision.digest, error, self._timing.failed_fetch)
+            raise
+        state.failures.clear(revision.digest)
+
+    @contextmanager
+    def _missing_root_is_an_outage(self, name: str) -> Iterator[None]:
         """On "not found" a predictor unloads the model, which a missing root must not cause."""
         try:
             yield
         except RootMissing as error:
-            if self.serving(name, None) or self._inventory.is_in_memory(name):
+            if self._table.serving(name, None) or self._predictors.have_loaded(name):
                 raise UpstreamError(f"{error}. What is loaded or cached goes on serving") from None
             raise
 
-    def _announce(self, name: str, new: Snapshot | None, change: str) -> None:
+    def _announce(self, state: ModelState, new: Snapshot | None, change: str) -> None:
+        name, cause = state.name, logs.cause.get()
         version, revision = (new.version, new.revision) if new else (None, None)
-        cause = logs.cause.get()
-        logs.note(
-            "refresh", name, f"{name!r} {change}, after {cause}", version=version, reason=cause
-        )
+        message = f"{name!r} {change}, after {cause}"
+        logs.event("refresh", name, message, version=version, reason=cause)
         self._events.publish(
             Event("revision", {"name": name, "version": version, "revision": revision})
         )

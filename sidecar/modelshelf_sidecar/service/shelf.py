@@ -1,121 +1,145 @@
-"""What the sidecar does, apart from HTTP: start, load, evict, refresh, verify, pin and stop."""
+"""The sidecar apart from HTTP. It builds the parts, and has a method for each request."""
 
 import asyncio
-import time
-from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from functools import partial
 from pathlib import PurePath
 from typing import Literal
 
-from ..base.counters import Timing
+from ..base.counters import Counters
 from ..base.events import Events
-from ..base.logs import caused_by, log
-from ..base.tasks import Flights, for_each
-from ..cache.disk_cache import Cache
-from ..cache.index import Inventory
-from ..cache.leases import Leases, Pin, Pins
-from ..cache.reservation import Room
+from ..base.logs import caused_by
+from ..base.tasks import Background
+from ..cache.disk_cache import DiskCache
+from ..cache.index import Index
+from ..cache.leases import Leases
+from ..cache.pins import Pin, PinFiles
 from ..catalog.catalog import Catalog
-from ..contract.errors import ModelNotFound, ModelNotReady, ModelShelfError, UpstreamError
+from ..catalog.lookup import Version
+from ..contract.errors import ModelNotFound, ModelNotReady, ModelShelfError
 from ..contract.sizes import Size
 from ..contract.wire import Loaded, Refreshed, TimedLease, Verified
-from ..fetch.blobs import Blobs
-from ..fetch.pipeline import Fetcher
-from ..fetch.verify.background import Audit
+from ..fetch.fetcher import Fetcher
+from ..fetch.verify.verifier import Verifier
 from ..store.folder import CacheFolder
-from ..store.recovery import recover
-from ..store.snapshot import Snapshot
+from ..store.snapshot import Snapshot, holding
 from ..store.snapshots import LOCK
-from .maintenance import Upkeep
-from .models import Resolver
-from .predictors import Predictors
+from .maintenance import Maintenance
+from .model_table import ModelTable
+from .models import Models
+from .predictors.registry import Predictors
+from .predictors.reports import Reports
+from .predictors.swaps import SwapWaiter
+from .predictors.unloading import UnloadRequests
+from .schedule import PollSchedule
+from .timing import Timing
+from .trace_recorder import TraceRecorder
 from .updates.poller import Poller, Polling
-from .updates.updater import Refresher
-from .usage import Usage
-
-
-@dataclass(frozen=True)
-class Patience:
-    fresh_seconds: float = 0.25  # how long an answer is left alone, for its caller to lock it
-    queue_seconds: float = 30.0  # how long a newcomer waits for room
+from .updates.updater import Updater
 
 
 class Shelf:
     def __init__(
-        self, folder: CacheFolder, catalog: Catalog, patience: Patience, polling: Polling
+        self,
+        folder: CacheFolder,
+        catalog: Catalog,
+        polling: Polling,
+        timing: Timing,
+        trace: TraceRecorder | None = None,
+        always_verify_first: bool = False,
     ) -> None:
-        self.folder, self._blobs = folder, Blobs(folder.blobs)
-        self.catalog = catalog
-        self.inventory = Inventory()
-        self.events = Events()
-        self.cache = Cache(folder, self.inventory, self._blobs, patience.fresh_seconds)
-        self.room = Room(self.cache, self.inventory, self.events, patience.queue_seconds)
-        self.audit = Audit(
-            folder, catalog, self.inventory, self.cache.ledger, self._blobs, self.events
+        """Each part is given those that it calls, and so none can call one that is built later."""
+        self.folder, self.catalog, self._trace = folder, catalog, trace
+        clock = self._clock = timing.clock
+        counters = self.counters = Counters()
+        events = self.events = Events()
+        self.background = Background(timing.failed_task)
+        predictors = self.predictors = Predictors(events)
+
+        index = self.index = Index()
+        ask_predictors = partial(UnloadRequests, predictors, index, clock)
+        cache = self.cache = DiskCache(folder, index, ask_predictors, counters, timing.cache, clock)
+        self.leases, self._pin_files = Leases(cache, index), PinFiles(cache)
+        self._pinning = asyncio.Lock()
+
+        verifier = Verifier(catalog, index, cache, events, timing.failed_verification)
+        fetcher = Fetcher(index, cache, verifier, counters, clock)
+        self._verifier, self._fetcher = verifier, fetcher
+
+        self._schedule = PollSchedule(polling.interval, catalog.hosts, catalog.host_of)
+        table = self.table = ModelTable(catalog, index, self._schedule, clock)
+        models = self.models = Models(
+            table,
+            catalog,
+            index,
+            fetcher,
+            verifier,
+            predictors,
+            events,
+            timing,
+            always_verify_first,
         )
-        self.fetcher = Fetcher(
-            folder, self.inventory, self.cache, self.room, self._blobs, self.audit
+        self._updater = Updater(models, table, catalog, index, counters, clock)
+        self.poller = Poller(self._schedule, table, self._updater, polling, counters, clock)
+        self.reports = Reports(predictors, table, self._record_use, counters)
+        self._swap_waiter = SwapWaiter(predictors, self.reports, clock)
+        self.maintenance = Maintenance(
+            models,
+            table,
+            catalog,
+            index,
+            cache,
+            self.leases,
+            self._pin_files,
+            events,
+            self.background,
+            timing.tidy_seconds,
         )
-        self.resolver = Resolver(catalog, self.inventory, self.fetcher, self.events)
-        self.refresher = Refresher(catalog, self.inventory, self.resolver)
-        self.poller = Poller(catalog, self.refresher, polling)
-        self.inventory.on_named = self.poller.watch
-        self.usage = Usage(self.inventory, self.cache, self.poller)
-        self.predictors = Predictors(self.inventory, self.resolver, self.usage, self.events)
-        self.leases = Leases(folder, self.inventory, self.cache, self.room)
-        self.pins = Pins(folder, self.inventory, self.cache, self.room)
-        holds = self.leases, self.pins
-        self.upkeep = Upkeep(catalog, self.inventory, self.cache, self.resolver, holds, self.events)
-        self.hits = self.misses = 0
-        self.miss_time = Timing()
-        self.failures: Counter[str] = Counter()  # of loads, by code
-        self._chores: Flights[object, None] = Flights()
 
     async def start(self, budget: Size | None) -> None:
         """Takes up what the folder holds, without waiting for any source."""
-        snapshots, unfinished = await asyncio.to_thread(recover, self.folder)
-        for found in snapshots:
-            snapshot = self.cache.readmit(found)
-            if found.unread:
-                self.audit.add(snapshot)
-        for fetch in unfinished:
-            self.cache.readmit_unfinished(fetch)
+        recovered = await self.cache.recover()
+        for found in recovered.snapshots:
+            self._link_if_still_named(found.record.name, found.record.source)
+            if found.unverified:
+                self._verifier.verify_later(self.index.snapshots[found.folder.name])
         self.leases.recover()
-        names = [(found.record.name, found.record.source) for found in snapshots]
-        for name, source in (*names, *self.pins.recover()):
-            if self.catalog.leads_to(name, source):
-                self.inventory.name(name, source)
+        for pin in self._pin_files.recover():
+            self._link_if_still_named(pin.name, pin.source)
+            with self.table.using(pin.name) as state:
+                self.table.set_pin(state, pin)
         self.cache.set_budget(budget)
         await self.cache.tidy()
-        self._chores.start(object(), lambda: self.upkeep.keep_tidy(self._fetch_lost_pins))
-        self._chores.start(object(), lambda: self.upkeep.resume(unfinished))
-        self._fetch_lost_pins()
+
+        self.background.start("verifying new snapshots", self._verifier.work_off_queue)
+        if self._trace:
+            self.background.start("writing the trace", self._trace.keep_writing)
+        self.poller.start(self.background)
+        self.maintenance.start(recovered.unfinished)
 
     async def stop(self) -> None:
         self.leases.stop()
         self.events.close()
-        await self._chores.cancel()
+        await self.background.stop()
         await self.poller.stop()
-        await self.refresher.stop()
-        await self.resolver.stop()
-        await self.fetcher.stop()
-        await self.audit.stop()
-        await self.cache.writeback.finish()
+        await self._updater.stop()
+        await self.models.stop()
+        await self._fetcher.stop()
+        await self.cache.stop()
+        if self._trace:
+            await self._trace.flush()
 
     async def load(
         self,
         name: str,
-        version: int | None = None,
+        version: Version = None,
         lease_seconds: float | None = None,
         timeout: float | None = None,
     ) -> Loaded:
-        at_hand = await self.resolver.at_hand(name, version)
-        snapshot = at_hand or await self._wait_for(name, version, timeout)
-        self.hits += at_hand is not None
-        self.misses += at_hand is None
-        self.cache.leave_alone(snapshot)
-        self.usage.note(name, snapshot)
+        if hit := await self.models.hit(name, version):
+            self.counters.disk.hits += 1
+        snapshot = hit or await self._miss(name, version, timeout)
+        self.cache.protect_briefly(snapshot)
+        self._record_use(name, snapshot)
         return {
             "name": name,
             "version": snapshot.version,
@@ -123,90 +147,91 @@ class Shelf:
             "path": snapshot.path,
             "bytes": snapshot.size,
             "local": snapshot.folder is None,
-            "hit": at_hand is not None,
+            "hit": hit is not None,
             "lock": f"{snapshot.folder}/{LOCK}" if snapshot.folder else None,
             "lease": await self.leases.grant(snapshot, lease_seconds) if lease_seconds else None,
         }
 
-    async def hold(self, lock: str, seconds: float) -> TimedLease:
-        snapshot = self.inventory.snapshots.get(PurePath(lock).parent.name)
+    async def lease(self, lock: str, seconds: float) -> TimedLease:
+        snapshot = self.index.snapshots.get(PurePath(lock).parent.name)
         if not snapshot or lock != f"{snapshot.folder}/{LOCK}":
             raise ModelNotFound("no snapshot has that lock: load the model again")
         return await self.leases.grant(snapshot, seconds)
 
-    async def evict(self, name: str, version: int | Literal["all"] | None = "all") -> list[int]:
-        """As everywhere, None is the latest."""
-        if (model := self.resolver.model(name)) is None:
+    async def evict(self, name: str, version: Version | Literal["all"] = "all") -> list[int]:
+        if (model := self.table.cached(name)) is None:
             return []
         if version is None and model.latest:
             version = model.latest.version
         chosen = [snapshot for snapshot in model.snapshots if version in ("all", snapshot.version)]
         return sorted({snapshot.version for snapshot in await self.cache.evict(repr(name), chosen)})
 
-    async def refresh(self, name: str, wait: bool) -> Refreshed:
-        refreshed = await self.refresher.refresh(name)
-        if wait:
-            await self.resolver.run(object(), lambda: self.predictors.until_swapped(name))
+    async def refresh(self, name: str, wait: bool = False) -> Refreshed:
+        async with self.models.waiting():
+            refreshed = await self._updater.refresh(name)
+            if wait:
+                await self._swap_waiter.until_swapped(name)
         return refreshed
 
     async def verify(self, name: str | None) -> Verified:
         if name is None:
-            models = list(self.inventory.by_source.values())
-        elif (model := self.resolver.model(name)) and (model.snapshots or model.damage):
+            models = list(self.index.models.values())
+        elif (model := self.table.cached(name)) and (model.snapshots or model.damage):
             models = [model]
         else:
             raise ModelNotFound(f"{name!r} is not on this machine: `modelshelf ls` shows what is")
-        return await self.resolver.run(object(), lambda: self.audit.verify(models))
+        async with self.models.waiting():
+            return await self._verifier.verify_all(models)
 
-    async def pin(self, name: str) -> None:
+    async def pin(self, name: str) -> bool:
+        """False if it was pinned already."""
         with caused_by("a pin"):
-            snapshot = await self.resolver.present(name, None)
-        with self.inventory.holding(snapshot):
-            await self.pins.add(Pin(name, snapshot.source))
+            snapshot = await self.models.get(name, None)
+        with holding(snapshot), self.table.using(name) as state:
+            async with self._pinning:
+                if is_new := state.pin is None:
+                    await self._pin_files.save(pin := Pin(name, snapshot.source))
+                    self.table.set_pin(state, pin)
+        return is_new
 
-    async def preload(
-        self, names: Iterable[str], on_outage: Callable[[], None] = lambda: None
-    ) -> None:
-        async def preload_one(name: str) -> None:
-            try:
-                await self.resolver.present(name, None)
-            except ModelShelfError as error:
-                log.info("going on without %r, which a preload or a pin names", name)
-                if isinstance(error, UpstreamError):
-                    self.refresher.awaited.add(name)
-                    self.poller.watch(name)
-                if error.code == UpstreamError.code:
-                    on_outage()
+    async def unpin(self, name: str) -> bool:
+        """False if it had no pin. It takes no lock, as a pin may be waiting for just this space."""
+        with self.table.using(name) as state:
+            if (pin := state.pin) is None:
+                return False
+            self._pin_files.delete(pin)
+            self.table.set_pin(state, None)
+        await self._pin_files.flush()
+        return True
 
-        with caused_by("a preload"):
-            await for_each(names, preload_one, at_once=8)
-
-    def outdated(self) -> set[str]:
-        """The models of which the sidecar or a predictor serves another revision than it should."""
-        return self._served(self.resolver.checks.behind) | self.predictors.outdated()
-
-    def refresh_blocked(self) -> set[str]:
-        return self._served(self.resolver.checks.without_room) | self.predictors.without_room()
-
-    def _served(self, names: Iterable[str]) -> set[str]:
-        return {name for name in names if self.resolver.serving(name, None)}
-
-    async def _wait_for(self, name: str, version: int | None, timeout: float | None) -> Snapshot:
-        began = time.monotonic()
+    async def _miss(self, name: str, version: Version, timeout: float | None) -> Snapshot:
+        began, failures = self._clock(), self.counters.disk.failures
         try:
             async with asyncio.timeout(timeout):
-                snapshot = await self.resolver.present(name, version)
+                snapshot = await self.models.get(name, version)
         except ModelShelfError as error:
-            self.failures[error.code] += 1
+            failures[error.code] += 1
             raise
         except TimeoutError:
-            self.failures[ModelNotReady.code] += 1
+            failures[ModelNotReady.code] += 1
             raise ModelNotReady(
                 f"{name!r} was not ready within {timeout:g} s; the fetch goes on, so ask again"
             ) from None
-        self.miss_time.note(time.monotonic() - began)
+        self.counters.count_miss(self._clock() - began)
         return snapshot
 
-    def _fetch_lost_pins(self) -> None:
-        lost = [name for name in self.inventory.pinned if not self.resolver.serving(name, None)]
-        self._chores.start(object(), lambda: self.preload(lost))
+    def _record_use(self, name: str, snapshot: Snapshot) -> None:
+        """For the order of evictions, the order of polls, and the trace."""
+        self.cache.touch(snapshot)
+        self._schedule.queue_of(name).record_use(name, self._clock())
+        model = self.index.model_of(snapshot)
+        if name not in model.names:  # Another name for the same source has brought it.
+            self.table.link(name, model.source)
+        if self._trace:
+            version = None if model.latest is snapshot else snapshot.version
+            self._trace.record(name, version, snapshot.size if snapshot.folder else 0)
+
+    def _link_if_still_named(self, name: str, source: str) -> None:
+        """The settings may have changed since the name led there."""
+        if self.catalog.leads_to(name, source):
+            self.table.link(name, source)

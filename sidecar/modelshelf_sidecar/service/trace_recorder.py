@@ -5,6 +5,7 @@ import csv
 import time
 from pathlib import Path
 
+from ..base import threads
 from ..base.logs import log
 from ..contract.errors import BadRequest
 
@@ -16,11 +17,11 @@ _WRITE_SECONDS = 1
 _MAX_UNWRITTEN = 200_000  # Past that its disk hangs, and memory matters more than the trace.
 
 
-class Recorder:
+class TraceRecorder:
     def __init__(self, path: Path) -> None:
         self._path, self._older = path, path.with_name(f"{path.name}.1")
         self._rows: list[tuple[float, str, int]] = []
-        self._stopping = asyncio.Event()
+        self._is_failing = False
         try:
             for file in filter(Path.exists, (self._path, self._older)):
                 _check_is_trace(file)
@@ -29,29 +30,28 @@ class Recorder:
             raise BadRequest(
                 f"cannot write the trace {path}: {error.strerror}; choose another file"
             ) from None
-        self._writing = asyncio.create_task(self._keep_writing())
 
-    def note(self, name: str, version: int | None, size: int) -> None:
+    def record(self, name: str, version: int | None, size: int) -> None:
         if len(self._rows) < _MAX_UNWRITTEN:
             self._rows.append((time.time(), name if version is None else f"{name}:{version}", size))
 
-    async def close(self) -> None:
-        self._stopping.set()
-        await self._writing
+    async def keep_writing(self) -> None:
+        while True:
+            await asyncio.sleep(_WRITE_SECONDS)
+            if self._rows:
+                await asyncio.shield(
+                    self.flush()
+                )  # A stop must not lose the rows that it has taken.
 
-    async def _keep_writing(self) -> None:
-        stopping, failing = asyncio.ensure_future(self._stopping.wait()), False
-        while self._rows or not stopping.done():
-            await asyncio.wait([stopping], timeout=_WRITE_SECONDS)
-            rows, self._rows = self._rows, []
-            try:
-                if rows:
-                    await asyncio.to_thread(self._write, rows)
-                    failing = False
-            except OSError as error:
-                if not failing:
-                    log.warning("requests are missing from the trace: %s", error)
-                failing = True
+    async def flush(self) -> None:
+        rows, self._rows = self._rows, []
+        try:
+            await threads.TRACE.run(self._write, rows)
+            self._is_failing = False
+        except OSError as error:
+            if not self._is_failing:
+                log.warning("requests are missing from the trace: %s", error)
+            self._is_failing = True
 
     def _write(self, rows: list[tuple[float, str, int]]) -> None:
         if self._path.exists() and self._path.stat().st_size >= MAX_BYTES:

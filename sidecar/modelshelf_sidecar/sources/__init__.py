@@ -9,38 +9,39 @@ from .bucket import Bucket
 from .hub.source import HubSource
 from .local import LocalSource
 from .objects import ObjectSource
+from .retry import USUAL_RETRIES, Retries
 from .url import UrlSource
 
 
-def open_source(location: Location) -> Source:
+def open_source(location: Location, retries: Retries = USUAL_RETRIES) -> Source:
     """Makes no request, and looks for no credentials."""
     match location:
         case LocalLocation():
             return LocalSource(location.path)
         case BucketLocation():
-            bucket = _bucket(location.scheme, location.bucket, location.endpoint)
+            bucket = _bucket(location.scheme, location.bucket, location.endpoint, retries)
             return ObjectSource(bucket, location.key)
         case HubLocation():
-            return HubSource(location)
+            return HubSource(location, retries)
         case WebLocation():
-            return UrlSource(location)
+            return UrlSource(location, retries)
 
 
 @cache
-def _bucket(scheme: str, name: str, endpoint: str | None) -> Bucket:
+def _bucket(scheme: str, name: str, endpoint: str | None, retries: Retries) -> Bucket:
     # Imported late, so that a sidecar loads only the libraries of the clouds that it uses.
     if scheme == "s3":
         from .s3.bucket import S3Bucket
 
-        return S3Bucket(name, endpoint)
+        return S3Bucket(name, endpoint, retries)
     try:
         if scheme == "gs":
             from .gcs import GcsBucket
 
-            return GcsBucket(name)
+            return GcsBucket(name, retries)
         from .azure.container import AzureContainer
 
-        return AzureContainer(name)
+        return AzureContainer(name, retries)
     except ImportError:
         extra = "gcs" if scheme == "gs" else "azure"
         raise BadRequest(

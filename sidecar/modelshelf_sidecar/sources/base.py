@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
+from contextlib import closing
 from enum import Enum, auto
 from typing import NamedTuple, Self
 
 from ..checksums.hashing import Method
 from ..contract.errors import ModelNotFound, UpstreamError
+from .retry import USUAL_RETRIES, Retries
 
 MAX_FILES = 100_000  # in one model
 
@@ -58,10 +60,6 @@ class RootMissing(ModelNotFound):
     """A configured address holds nothing. That may be a typo or an outage, never a deletion."""
 
 
-class Interrupted(UpstreamError):
-    """A fault that may pass, so worth another try."""
-
-
 class Changed(UpstreamError):
     """A file is no longer what its listing said."""
 
@@ -83,6 +81,10 @@ class Source(ABC):
     def host(self) -> str:
         """Equal for the sources that would stall together."""
         return ""
+
+    @property
+    def retries(self) -> Retries:
+        return USUAL_RETRIES
 
     @property
     def prefers_few_reads(self) -> bool:
@@ -122,18 +124,31 @@ class Source(ABC):
     @abstractmethod
     def facts(self) -> Facts: ...
 
+    def read_start(self, file: File, size: int) -> bytes:
+        """The first bytes of a listed file, with retries."""
+
+        def read() -> bytes:
+            start = b""
+            with closing(self.read(file, 0, min(size, file.size))) as pieces:
+                for piece in pieces:
+                    start += piece
+                    if len(start) > size:  # A file without ranges comes whole.
+                        break
+            return start[:size]
+
+        return b"" if file.is_empty else self.retries.run(read)
+
     def usual_choice(self, paths: list[str]) -> list[str]:
         """The files to take when the user has not said which."""
         return paths
 
-    def forget(self) -> None:  # noqa: B027
-        """From now on, it takes nothing for unchanged that it cannot prove so."""
+    def assume_changed(self) -> None:  # noqa: B027
+        """A refresh calls this. It matters to a source that cannot tell whether a file changed."""
 
 
 class RemoteSource(Source):
-    checks_first = (
-        False  # Else files are held against its checksums just after they begin to serve.
-    )
+    # If False, a cold load's files are compared with its checksums just after they begin to serve.
+    verify_first = False
 
     @abstractmethod
     def content_key(self, file: File) -> str:

@@ -12,7 +12,7 @@ from ..contract.errors import UpstreamDenied
 from ..contract.locations import BucketLocation
 from .base import Checksum, Facts, File, Folder, RootMissing
 from .http.faults import Gone
-from .retry import retrying
+from .retry import Retries
 from .tally import count_listing
 
 T = TypeVar("T")
@@ -27,8 +27,9 @@ class Page(NamedTuple):
 class Bucket(ABC):
     """The paths of its files and folders are whole keys."""
 
-    def __init__(self, location: BucketLocation, identity: str) -> None:
+    def __init__(self, location: BucketLocation, identity: str, retries: Retries) -> None:
         self._location, self._name = location, location.bucket
+        self.retries = retries
         self.identity = identity  # It has the endpoint in it, if that is not the cloud's own.
 
     @property
@@ -47,7 +48,7 @@ class Bucket(ABC):
         token = None
         while True:
             try:
-                entries, token = retrying(partial(next_page, token))
+                entries, token = self.retries.run(partial(next_page, token))
             except Gone:
                 if token:
                     raise
@@ -61,7 +62,7 @@ class Bucket(ABC):
 
     def head(self, key: str) -> File | None:
         try:
-            return retrying(partial(self._head, key))
+            return self.retries.run(partial(self._head, key))
         except Gone:
             return None
 
@@ -97,8 +98,8 @@ class Bucket(ABC):
 class SignedIn(Bucket, Generic[A]):
     """Looks for credentials at the first request, and again after a denial."""
 
-    def __init__(self, location: BucketLocation, identity: str) -> None:
-        super().__init__(location, identity)
+    def __init__(self, location: BucketLocation, identity: str, retries: Retries) -> None:
+        super().__init__(location, identity, retries)
         self._access: A | None = None
         self._connecting = threading.Lock()
 

@@ -19,19 +19,21 @@ from google.cloud import storage
 from ..checksums.hashing import Method
 from ..contract.errors import UpstreamDenied, UpstreamError
 from ..contract.locations import BucketLocation
-from .base import Access, Checksum, Facts, File, Folder, Interrupted
+from .base import Access, Checksum, Facts, File, Folder
 from .bucket import Page, SignedIn
 from .http import client
-from .http.connections import CONNECT_SECONDS, STALL_SECONDS
+from .http.connections import CONNECT_SECONDS
 from .http.faults import changed, check_span, refusal, silence
+from .retry import Interrupted, Retries
 
 _SCOPES = ["https://www.googleapis.com/auth/devstorage.read_only"]
 _FIELDS = "items(name,size,generation,crc32c,md5Hash,contentEncoding),prefixes,nextPageToken"
-_ONE_TRY = {"timeout": (CONNECT_SECONDS, STALL_SECONDS), "retry": None}
 
 
 class _Session:
-    def __init__(self, emulator: str | None) -> None:
+    def __init__(self, emulator: str | None, stall_seconds: float) -> None:
+        self.one_try = {"timeout": (CONNECT_SECONDS, stall_seconds), "retry": None}
+        self._stall_seconds = stall_seconds
         # Else the library asks about the bucket itself for its traces, which a reader may not.
         os.environ.setdefault("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
         self.credentials = _credentials(emulator)
@@ -40,25 +42,25 @@ class _Session:
         self.client = storage.Client(None, self.credentials, client_options=options)
         self._renewing = threading.Lock()
 
-    def authorization(self, url: str) -> dict[str, str]:
+    def request(self, url: str, address: str) -> client.Request:
         headers: dict[str, str] = {}
         with self._renewing:
             self.credentials.before_request(
-                partial(Request(), timeout=STALL_SECONDS), "GET", url, headers
+                partial(Request(), timeout=self._stall_seconds), "GET", url, headers
             )
-        return headers
+        return client.Request(url, address, headers, self._stall_seconds)
 
 
 class GcsBucket(SignedIn[_Session]):
     """A file's tag is its generation, its CRC32C and its MD5."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, retries: Retries) -> None:
         emulator = os.environ.get("STORAGE_EMULATOR_HOST", "").strip().rstrip("/")
         self._emulator = (
             (emulator if "://" in emulator else f"http://{emulator}") if emulator else None
         )
         identity = str(BucketLocation("gs", name, endpoint=self._emulator))
-        super().__init__(BucketLocation("gs", name), identity)
+        super().__init__(BucketLocation("gs", name), identity, retries)
 
     def get(self, file: File, start: int, end: int) -> Generator[memoryview, None, None]:
         address, generation = self.address(file.path), file.tag.partition(" ")[0]
@@ -71,7 +73,7 @@ class GcsBucket(SignedIn[_Session]):
             place = f"b/{self._name}/o/{quote(file.path, safe='')}"
             query = f"alt=media&ifGenerationMatch={generation}"
             url = f"{session.client.api_endpoint}/download/storage/v1/{place}?{query}"
-            return client.Request(url, address, session.authorization(url))
+            return session.request(url, address)
 
         with client.get(self._request("read", file.path, request), headers) as (answer, _):
             if answer.status not in (200, 206):
@@ -113,7 +115,7 @@ class GcsBucket(SignedIn[_Session]):
                 delimiter=delimiter or None,
                 page_token=token,
                 fields=_FIELDS,
-                **_ONE_TRY,
+                **session.one_try,
             )
             files = list(map(_file, page := next(listing.pages)))
             return Page([*map(Folder, page.prefixes), *files], listing.next_page_token)
@@ -122,13 +124,13 @@ class GcsBucket(SignedIn[_Session]):
 
     def _head(self, key: str) -> File | None:
         def ask(session: _Session) -> File | None:
-            blob = session.client.bucket(self._name).get_blob(key, **_ONE_TRY)
+            blob = session.client.bucket(self._name).get_blob(key, **session.one_try)
             return blob and _file(blob)
 
         return self._request("read", key, ask)
 
     def _connect(self) -> _Session:
-        return _Session(self._emulator)
+        return _Session(self._emulator, self.retries.stall_seconds)
 
     @contextmanager
     def _explained(self, verb: str, key: str) -> Iterator[None]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from .base import Checksum, Facts, File, Folder, RemoteSource
 from .bucket import Bucket
+from .retry import Retries
 
 # Keys that consoles and Hadoop write to stand for a folder.
 _FOLDER_MARKERS = ("/", "_$folder$")
@@ -25,6 +26,10 @@ class ObjectSource(RemoteSource):
     @property
     def host(self) -> str:
         return self.bucket.identity
+
+    @property
+    def retries(self) -> Retries:
+        return self.bucket.retries
 
     @property
     def prefers_few_reads(self) -> bool:

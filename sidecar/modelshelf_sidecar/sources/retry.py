@@ -1,42 +1,37 @@
-"""Trying again after a fault that may pass."""
+"""Trying a request again after a fault that may pass."""
 
 import random
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from .base import File, Interrupted, Source
+from ..contract.errors import UpstreamError
 
 T = TypeVar("T")
 
 TRIES = 8
-FIRST_PAUSE = 0.05
 
 
-def pauses() -> Iterator[float]:
-    """The seconds to wait between tries."""
-    # Jitter keeps the ranges of a throttled fetch from coming back all at once.
-    return (FIRST_PAUSE * 2**failures * random.uniform(0.5, 1) for failures in range(TRIES - 1))
+class Interrupted(UpstreamError):
+    """A fault that may pass, so it is worth another try."""
 
 
-def retrying(attempt: Callable[[], T], after: type[Exception] = Interrupted) -> T:
-    for pause in pauses():
-        try:
-            return attempt()
-        except after:
-            time.sleep(pause)
-    return attempt()
+class Retries(NamedTuple):
+    first_pause: float = 0.05  # in seconds; it doubles with each try
+    stall_seconds: float = 10  # A server that sends nothing for so long has failed that try.
+
+    def pauses(self) -> Iterator[float]:
+        """The seconds to wait between tries."""
+        # Jitter keeps the ranges of a throttled fetch from coming back all at once.
+        return (self.first_pause * 2**n * random.uniform(0.5, 1) for n in range(TRIES - 1))
+
+    def run(self, attempt: Callable[[], T], after: type[Exception] = Interrupted) -> T:
+        for pause in self.pauses():
+            try:
+                return attempt()
+            except after:
+                time.sleep(pause)
+        return attempt()
 
 
-def start_of(source: Source, file: File, size: int) -> bytes:
-    def read() -> bytes:
-        start = b""
-        with closing(source.read(file, 0, min(size, file.size))) as pieces:
-            for piece in pieces:
-                start += piece
-                if len(start) > size:  # It has no ranges.
-                    break
-        return start[:size]
-
-    return b"" if file.is_empty else retrying(read)
+USUAL_RETRIES = Retries()

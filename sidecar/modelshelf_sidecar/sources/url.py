@@ -17,19 +17,19 @@ from .base import Access, Facts, File, Folder, RemoteSource
 from .http import client
 from .http.connections import Answer
 from .http.faults import Gone, changed, check_span, refusal
-from .retry import retrying
+from .retry import Retries
 from .tally import count_listing
 
 _ENCODINGS = {"gzip", "x-gzip", "deflate"}
 _PAGE_START = re.compile(rb"(\xef\xbb\xbf)?\s*(<|$)")
-_UNVOUCHED = "no validator"
+_NO_VALIDATOR = "no validator"
 
 
 @dataclass
-class _Doubt:
-    """Stands in for a validator where the server gives none, and changes at each refresh."""
+class _LastRefresh:
+    """Stands in for an ETag where the server gives none, so that a refresh fetches again."""
 
-    since: int = 0
+    time_ns: int = 0
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ class UrlSource(RemoteSource):
     has_versions = False
 
     location: WebLocation
-    _doubt: _Doubt = field(default_factory=_Doubt, compare=False)
+    _retries: Retries
+    _last_refresh: _LastRefresh = field(default_factory=_LastRefresh, compare=False)
 
     def __str__(self) -> str:
         return str(self.location)
@@ -51,6 +52,10 @@ class UrlSource(RemoteSource):
     @property
     def host(self) -> str:
         return self.location.origin
+
+    @property
+    def retries(self) -> Retries:
+        return self._retries
 
     @property
     def if_missing(self) -> str:
@@ -70,7 +75,7 @@ class UrlSource(RemoteSource):
 
     def as_file(self) -> File | None:
         try:
-            return retrying(self._probe)
+            return self.retries.run(self._probe)
         except Gone:
             return None
 
@@ -81,7 +86,7 @@ class UrlSource(RemoteSource):
             self._check_status(answer)
             size, encoded = _size(answer), self._is_encoded(answer)
             resized = file.is_sized and (encoded or size not in (None, file.size))
-            if resized or _validator(answer) != file.tag.partition(_UNVOUCHED)[0]:
+            if resized or _validator(answer) != file.tag.partition(_NO_VALIDATOR)[0]:
                 raise changed(self)
             if ranged:
                 check_span(answer, file, start, end, self)
@@ -91,8 +96,8 @@ class UrlSource(RemoteSource):
     def content_key(self, file: File) -> str:
         return digest(self.key, file.size, file.tag)
 
-    def forget(self) -> None:
-        self._doubt.since = time.time_ns()
+    def assume_changed(self) -> None:
+        self._last_refresh.time_ns = time.time_ns()
 
     def facts(self) -> Facts:
         identity = "none but what the address's query holds" if self.location.query else "none"
@@ -103,7 +108,7 @@ class UrlSource(RemoteSource):
     def _request(self) -> client.Request:
         login = unquote(self.location.login).encode().decode("latin-1")
         basic = make_headers(basic_auth=login if ":" in login else login and f"{login}:")
-        return client.Request(self.location.url, str(self), basic)
+        return client.Request(self.location.url, str(self), basic, self.retries.stall_seconds)
 
     def _probe(self) -> File:
         """A GET, since a signed address allows no other method, and not every server has HEAD."""
@@ -122,7 +127,7 @@ class UrlSource(RemoteSource):
                 )
             if answer.status == 206 and not is_html:
                 answer.start_of_body(64)  # so that the connection can stay
-        tag = validator or f"{_UNVOUCHED} {self._doubt.since}"
+        tag = validator or f"{_NO_VALIDATOR} {self._last_refresh.time_ns}"
         if encoded or (size := _size(answer)) is None:
             return File(name, 0, tag, Access.UNSIZED)
         # Without a strong validator, two ranges could come from two files.

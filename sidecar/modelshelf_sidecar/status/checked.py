@@ -7,7 +7,7 @@ import msgspec
 
 from ..checksums import declared
 from ..contract.wire import Checked
-from ..fetch.verify.files import contents_of
+from ..fetch.verify.snapshots import contents_of
 from ..store.digests import read_digests
 from ..store.record import read_record
 from ..store.snapshot import Snapshot

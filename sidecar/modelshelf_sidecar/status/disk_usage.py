@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Literal, NamedTuple, TypedDict, get_args
 
-from ..base.tasks import Flights, in_steps
+from ..base.tasks import SingleFlight, in_steps
 from ..service.shelf import Shelf
 from ..store.snapshot import Snapshot
-from .models import Reports
+from .models import ModelStatuses
 
 Use = Literal["fetching", "in_use", "pinned", "idle", "absent"]
 USES: tuple[Use, ...] = get_args(Use)
@@ -22,7 +22,7 @@ USES: tuple[Use, ...] = get_args(Use)
 _NAMED_SEGMENTS = 120
 _BETWEEN_HITS = 32
 _PROBLEM_SECONDS = 3600
-_REST = 15  # times as long as the last one took
+_REST = 15  # The pause after a count is so many times as long as the count took.
 
 
 class Segment(TypedDict):
@@ -42,30 +42,30 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Count:
+class Usage:
     segments: list[Segment]
     entries: list[Entry]  # those with a problem first, and then by use and name
     totals: dict[str, int]  # by use, and as "problem"
     fresh_until: float
 
 
-class Census:
-    def __init__(self, shelf: Shelf, reports: Reports) -> None:
-        self._shelf, self._reports = shelf, reports
-        self._last: Count | None = None
-        self._flight: Flights[None, Count] = Flights()
+class DiskUsage:
+    def __init__(self, shelf: Shelf, statuses: ModelStatuses) -> None:
+        self._shelf, self._statuses = shelf, statuses
+        self._last: Usage | None = None
+        self._flight: SingleFlight[None, Usage] = SingleFlight("a count of the disk's use")
 
-    async def count(self) -> Count:
+    async def current(self) -> Usage:
         if not self._last or self._last.fresh_until < time.monotonic():
-            self._last = await self._flight.join(None, self._take)
+            self._last = await self._flight.join(None, self._count)
         return self._last
 
-    async def _take(self) -> Count:
+    async def _count(self) -> Usage:
         began = time.monotonic()
         segments, uses = await self._snapshots()
         groups: dict[str, list[Entry]] = {group: [] for group in ("problem", *USES)}
         totals = dict.fromkeys(groups, 0)
-        async for name in in_steps(self._reports.names_with_failed(), _BETWEEN_HITS):
+        async for name in in_steps(self._statuses.names_with_failed(), _BETWEEN_HITS):
             use = self._use_of_model(name, uses)
             has_problem = self._has_problem(name, use)
             entry = Entry(name, name.casefold(), use, has_problem)
@@ -74,23 +74,23 @@ class Census:
             totals["problem"] += has_problem
         entries = [entry for group in groups.values() for entry in group]
         now = time.monotonic()
-        return Count(segments, entries, totals, now + _REST * (now - began))
+        return Usage(segments, entries, totals, now + _REST * (now - began))
 
     async def _snapshots(self) -> tuple[list[Segment], dict[str, Use]]:
         """A file that several share counts for the first."""
-        inventory, ledger = self._shelf.inventory, self._shelf.cache.ledger
+        index = self._shelf.index
         uses: dict[str, Use] = {}
         largest: list[tuple[int, str, Use]] = []
         sizes, counts, seen = Counter[Use](), Counter[Use](), set[str]()
-        async for snapshot in in_steps(inventory.snapshots.values(), _BETWEEN_HITS):
-            if not inventory.has(snapshot):
+        async for snapshot in in_steps(index.snapshots.values(), _BETWEEN_HITS):
+            if not index.has(snapshot):
                 continue
             use = uses[snapshot.id] = self._use_of(snapshot)
             if snapshot.folder:
-                costs = ledger.costs_of(snapshot.id)
+                costs = self._shelf.cache.costs_of(snapshot)
                 size = sum(size for item, size in costs.items() if item not in seen)
                 seen.update(costs)
-                heapq.heappush(largest, (size, inventory.name_of(snapshot), use))
+                heapq.heappush(largest, (size, index.model_of(snapshot).name, use))
                 if len(largest) > _NAMED_SEGMENTS:
                     size, _, use = heapq.heappop(largest)
                     sizes[use] += size
@@ -102,22 +102,22 @@ class Census:
 
     def _has_problem(self, name: str, use: Use) -> bool:
         """What is not here is not polled, so nothing would end its error."""
-        check = self._shelf.resolver.checks.get(name)
+        check = state.check if (state := self._shelf.table.get(name)) else None
         is_past = use == "absent" and check and check.at < time.time() - _PROBLEM_SECONDS
-        return not is_past and bool(self._reports.error(name))
+        return not is_past and bool(self._statuses.error(name))
 
     def _use_of(self, snapshot: Snapshot) -> Use:
-        holder = next(self._shelf.inventory.holders(snapshot), None)
+        holder = next(self._shelf.index.holders(snapshot), None)
         return "pinned" if holder == "pin" else "in_use" if holder else "idle"
 
     def _use_of_model(self, name: str, uses: dict[str, Use]) -> Use:
         shelf = self._shelf
-        if name in shelf.fetcher.running:
+        if name in shelf.table.fetching:
             return "fetching"
-        model = shelf.inventory.by_name.get(name)
+        model = shelf.table.cached(name)
         found = {uses.get(snapshot.id, "idle") for snapshot in model.snapshots} if model else set()
         if "pinned" in found:
             return "pinned"
-        if "in_use" in found or shelf.inventory.is_in_memory(name):  # A local one has no lock.
+        if "in_use" in found or shelf.predictors.have_loaded(name):  # A local one has no lock.
             return "in_use"
         return "idle" if found else "absent"

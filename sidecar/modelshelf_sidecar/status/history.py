@@ -11,8 +11,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from ..base.counters import Counters
 from ..contract.errors import CacheFull, ModelTooLarge
-from ..service.shelf import Shelf
 
 _SAMPLE_SECONDS = 2
 _SAMPLES = 3600 // _SAMPLE_SECONDS + 1
@@ -36,12 +36,12 @@ _Sample = tuple[float, tuple[Any, ...]]  # a time, and the totals then in the or
 
 
 class History:
-    def __init__(self, shelf: Shelf, clock: Callable[[], float] = time.time) -> None:
-        self._shelf, self._clock = shelf, clock
+    def __init__(self, counters: Counters, clock: Callable[[], float] = time.time) -> None:
+        self._counters, self._clock = counters, clock
         self._samples: deque[_Sample] = deque(maxlen=_SAMPLES)
         self._forgotten = 0
 
-    async def keep(self) -> None:
+    async def keep_sampling(self) -> None:
         while True:
             self.sample()
             await asyncio.sleep(_SAMPLE_SECONDS)
@@ -60,9 +60,8 @@ class History:
         ]
 
     def _now(self) -> _Sample:
-        shelf = self._shelf
-        hits = shelf.hits + shelf.predictors.hits
-        failures = shelf.failures + shelf.predictors.failures
-        totals = hits, shelf.misses, shelf.miss_time.total, shelf.fetcher.refetches
+        counters, disk, memory = self._counters, self._counters.disk, self._counters.memory
+        failures = disk.failures + memory.failures
+        totals = disk.hits + memory.hits, disk.misses, counters.miss_seconds, counters.refetches
         refused = failures[CacheFull.code] + failures[ModelTooLarge.code]
         return self._clock(), (*totals, failures.total(), refused)

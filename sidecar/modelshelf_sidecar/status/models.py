@@ -1,76 +1,94 @@
-"""What the sidecar says about itself and its models."""
+"""What the sidecar says about its models, one by one and in pages."""
 
-import asyncio
 import time
 from bisect import bisect_right
 from collections.abc import Iterable
-from functools import partial
-from itertools import islice
 
-from cachetools import TTLCache
-
+from ..base import threads
 from ..base.tasks import for_each, in_steps
-from ..cache.index import Model
+from ..cache.index import CachedModel
 from ..contract.errors import BadRequest, ChecksumMismatch, ModelNotFound, ModelShelfError
-from ..contract.wire import ModelPage, ModelStatus, Problem, State, Stats, problem
+from ..contract.wire import ModelPage, ModelStatus, Problem, SnapshotStatus, State, problem
 from ..service.shelf import Shelf
+from ..store.snapshot import Snapshot
 from .checked import checked
 
-_PAGING_SECONDS = 300
+_PAGING_SECONDS = 300  # how long the repository's names are kept, for the pages of one listing
 _BETWEEN_HITS = 16  # models that a listing describes at a time
+_NOTHING = CachedModel("")
+
+_Names = tuple[list[str], str | None]  # and a notice
 
 
-class Reports:
+class ModelStatuses:
     def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
-        self._sorted: list[str] = []
-        # The repository's names, kept between the pages of one listing.
-        self._listed: TTLCache[None, tuple[list[str], str | None]] = TTLCache(1, _PAGING_SECONDS)
-
-    def stats(self) -> Stats:
-        shelf = self._shelf
-        return {
-            "disk": shelf.room.disk_stats(),
-            "hits": shelf.hits + shelf.predictors.hits,
-            "memory_hits": shelf.predictors.hits,
-            "misses": shelf.misses,
-            "evictions": shelf.cache.evictions,
-            "fetches": shelf.fetcher.completed,
-            "bytes_fetched": shelf.fetcher.meter.bytes,
-            "bytes_saved": shelf.fetcher.bytes_saved,
-            "polls": shelf.poller.polls,
-            "oldest_check": shelf.poller.oldest_check,
-            "models": shelf.inventory.models_present,
-            "leases": len(shelf.leases),
-            "pins": len(shelf.inventory.pinned),
-            "refresh_blocked": len(shelf.refresh_blocked()),
-            "predictors": shelf.predictors.summaries(),
-        }
+        self._shelf, self._table = shelf, shelf.table
+        self._listed: tuple[float, _Names] | None = None
 
     async def model(self, name: str, ask_source: bool) -> ModelStatus:
-        """Otherwise the source is asked only about a name that is new to the sidecar."""
-        shelf = self._shelf
-        known = shelf.resolver.model(name) or shelf.resolver.checks.get(name)
-        if not ask_source and (known or name in shelf.fetcher.running):
+        """Without `ask_source`, the source is asked only about a name that is new to us."""
+        state = self._table.get(name)
+        is_known = self._table.cached(name) or (state and (state.check or state.fetches))
+        if is_known and not ask_source:
             status = self.status(name)
         else:
-            status = await shelf.resolver.run(object(), lambda: self._status_at_source(name))
-        here = {(s.revision, s.path): s for s in (shelf.resolver.model(name) or Model()).snapshots}
+            async with self._shelf.models.waiting():
+                status = await self._status_at_source(name)
+        here = {(s.revision, s.path): s for s in (self._table.cached(name) or _NOTHING).snapshots}
         for shown in status["snapshots"]:
             snapshot = here.get((shown["revision"], shown["path"]))
-            shown["checked"] = await asyncio.to_thread(checked, snapshot) if snapshot else []
+            shown["checked"] = await threads.CACHE_FOLDER.run(checked, snapshot) if snapshot else []
         return status
 
     async def page(self, everything: bool, brief: bool, after: str, limit: int) -> ModelPage:
-        """With `brief`, the source is asked for the names alone."""
-        page = partial(self._page, everything, everything and not brief, after, limit)
-        # What waits for the source counts against the limit on those that do.
-        return await (self._shelf.resolver.run(object(), page) if everything else page())
+        """With `everything` the source is asked, and with `brief` for the names alone."""
+        if not everything:
+            return await self._page((self._known_names(), None), False, after, limit)
+        async with self._shelf.models.waiting():
+            return await self._page(await self._all_names(after), not brief, after, limit)
 
-    async def _page(self, everything: bool, ask_each: bool, after: str, limit: int) -> ModelPage:
-        names, notice = await self._all_names(after) if everything else (self._known_names(), None)
+    def status(self, name: str) -> ModelStatus:
+        record, model = self._table.get(name), self._table.cached(name) or _NOTHING
+        check, fetches = (record.check, record.fetches) if record else (None, [])
+        shown = model.latest or (model.current[max(model.current)] if model.current else None)
+        error = self._own_error(name)
+        state: State = "absent"
+        if shown:
+            state = "cached" if shown.folder else "local"
+        elif fetches:
+            state = "fetching"
+        elif error and error["code"] != ModelNotFound.code:
+            state = "failed"
+        return {
+            "name": name,
+            "state": state,
+            "pinned": name in self._table.pins,
+            "latest": model.latest.version if model.latest else None,
+            "held_below": check.held_below if check else None,
+            "versions": sorted({*(check.versions if check else ()), *model.current}),
+            "format": shown.format if shown else None,
+            "bytes": shown.size if shown else None,
+            "snapshots": list(map(self._snapshot_status, model.snapshots)),
+            "fetches": [
+                {"version": p.revision.version, "bytes": p.revision.size, "fetched": p.fetched}
+                for p in fetches
+            ],
+            "predictors": self._shelf.reports.serving(name),
+            "last_error": error or self._shelf.reports.first_failure(name),
+            "last_checked": check.at if check else None,
+        }
+
+    def error(self, name: str) -> Problem | None:
+        return self._own_error(name) or self._shelf.reports.first_failure(name)
+
+    def names_with_failed(self) -> list[str]:
+        """Also the last names that failed before anything of them was here."""
+        return self._known_names(self._table.failed)
+
+    async def _page(self, listed: _Names, ask_each: bool, after: str, limit: int) -> ModelPage:
+        names, notice = listed
         start = bisect_right(names, after)
-        wanted = names[start : start + limit]
+        wanted, is_last = names[start : start + limit], start + limit >= len(names)
         statuses: dict[str, ModelStatus] = {}
 
         async def describe(name: str) -> None:
@@ -87,39 +105,26 @@ class Reports:
                 statuses[name] = self.status(name)
         return {
             "models": [statuses[name] for name in wanted if name in statuses],
-            "next": wanted[-1] if start + limit < len(names) else None,
+            "next": None if is_last else wanted[-1],
             "notice": notice,
         }
 
-    def names_with_failed(self) -> list[str]:
-        """Also the last that failed before anything of them was here."""
-        return self._known_names(self._shelf.resolver.checks.failed)
-
-    def error(self, name: str) -> Problem | None:
-        return self._own_error(name) or self._shelf.predictors.failure(name)
-
-    def _own_error(self, name: str) -> Problem | None:
-        check, model = self._shelf.resolver.checks.get(name), self._shelf.resolver.model(name)
-        return (check and check.error) or (_damage(model) if model else None)
-
     def _known_names(self, besides: Iterable[str] = ()) -> list[str]:
-        """Names are only ever added to the inventory, so the sorted ones are kept."""
-        shelf, by_name = self._shelf, self._shelf.inventory.by_name
-        if len(self._sorted) != len(by_name):
-            self._sorted += islice(by_name, len(self._sorted), None)
-            self._sorted.sort()
-        others = {*shelf.catalog.named, *shelf.inventory.pinned, *shelf.fetcher.running, *besides}
-        more = [name for name in others if name not in by_name]
-        return sorted(self._sorted + more) if more else self._sorted
+        table = self._table
+        others = {*self._shelf.catalog.named, *table.pins, *table.fetching, *besides}
+        more = [name for name in others if not ((state := table.get(name)) and state.cached)]
+        return sorted(table.linked_names() + more) if more else table.linked_names()
 
-    async def _all_names(self, after: str) -> tuple[list[str], str | None]:
-        if not after or (listed := self._listed.get(None)) is None:
-            listed = self._listed[None] = await self._shelf.catalog.names()
-        return listed
+    async def _all_names(self, after: str) -> _Names:
+        if not (after and self._listed and time.monotonic() < self._listed[0]):
+            names = await self._shelf.catalog.names()
+            self._listed = time.monotonic() + _PAGING_SECONDS, names
+        return self._listed[1]
 
     async def _status_at_source(self, name: str) -> ModelStatus:
         try:
-            found = await self._shelf.catalog.resolve(name, None)
+            lookup = await self._shelf.models.preview(name)
+            revision = lookup.revision(None)
         except (ModelNotFound, BadRequest):
             raise
         except ModelShelfError as error:
@@ -128,60 +133,28 @@ class Reports:
             status["state"] = "failed" if status["state"] == "absent" else status["state"]
             return status
         status = self.status(name)
-        status["versions"], status["last_checked"] = found.versions, time.time()
-        status["held_below"] = found.held_below
+        status["versions"], status["last_checked"] = lookup.versions, time.time()
+        status["held_below"] = lookup.held_below
         if status["latest"] is None:
-            revision = found.revision
             status["latest"], status["format"] = revision.version, revision.format
             status["bytes"] = revision.size
         return status
 
-    def status(self, name: str) -> ModelStatus:
-        shelf = self._shelf
-        model = shelf.resolver.model(name) or Model()
-        check = shelf.resolver.checks.get(name)
-        running = shelf.fetcher.running.get(name, [])
-        shown = model.latest or (model.current[max(model.current)] if model.current else None)
-        error = self._own_error(name)
-        state: State = "absent"
-        if shown:
-            state = "cached" if shown.folder else "local"
-        elif running:
-            state = "fetching"
-        elif error:
-            state = "failed"
+    def _own_error(self, name: str) -> Problem | None:
+        state, model = self._table.get(name), self._table.cached(name)
+        if state and state.check and state.check.error:
+            return state.check.error
+        if not (model and model.damage):
+            return None
+        version, cause = model.damage[0]["version"], model.damage[0]["message"]
+        return problem(ChecksumMismatch(f"version {version} was withdrawn: {cause}"))
+
+    def _snapshot_status(self, snapshot: Snapshot) -> SnapshotStatus:
         return {
-            "name": name,
-            "state": state,
-            "pinned": name in shelf.inventory.pinned,
-            "latest": model.latest.version if model.latest else None,
-            "held_below": check.held_below if check else None,
-            "versions": sorted({*(check.versions if check else ()), *model.current}),
-            "format": shown.format if shown else None,
-            "bytes": shown.size if shown else None,
-            "snapshots": [
-                {
-                    "version": snapshot.version,
-                    "revision": snapshot.revision,
-                    "path": snapshot.path,
-                    "bytes": snapshot.size,
-                    "held_by": list(shelf.inventory.holders(snapshot)),
-                    "checking": snapshot in shelf.audit.pending,
-                }
-                for snapshot in model.snapshots
-            ],
-            "fetches": [
-                {"version": p.revision.version, "bytes": p.revision.size, "fetched": p.fetched}
-                for p in running
-            ],
-            "predictors": shelf.predictors.serving(name),
-            "last_error": error or shelf.predictors.failure(name),
-            "last_checked": check.at if check else None,
+            "version": snapshot.version,
+            "revision": snapshot.revision,
+            "path": snapshot.path,
+            "bytes": snapshot.size,
+            "held_by": list(self._shelf.index.holders(snapshot)),
+            "checking": snapshot.checking,
         }
-
-
-def _damage(model: Model) -> Problem | None:
-    if not model.damage:
-        return None
-    version, cause = model.damage[0]["version"], model.damage[0]["message"]
-    return problem(ChecksumMismatch(f"version {version} was withdrawn: {cause}"))

@@ -7,9 +7,10 @@ from typing import Literal, TypedDict
 from ..base.logs import Line, Tail
 from ..contract.wire import Problem, Stats
 from ..service.shelf import Shelf
-from .disk_usage import Census, Entry, Segment, Use
+from .disk_usage import DiskUsage, Entry, Segment, Use
 from .history import History, Span
-from .models import Reports
+from .models import ModelStatuses
+from .totals import stats
 
 ROWS = 25
 _FETCHES = 8
@@ -45,7 +46,7 @@ class Fetch(TypedDict):
     waiting: bool
 
 
-class Sight(TypedDict):
+class PageData(TypedDict):
     now: float
     source: str
     stats: Stats
@@ -57,38 +58,39 @@ class Sight(TypedDict):
     events: list[Line]
 
 
-class Overview:
-    def __init__(self, shelf: Shelf, reports: Reports, source: str) -> None:
-        self.history, self.tail = History(shelf), Tail()
-        self._shelf, self._reports, self._source = shelf, reports, source
-        self._census = Census(shelf, reports)
+class Page:
+    def __init__(self, shelf: Shelf, statuses: ModelStatuses, source: str) -> None:
+        self.history, self.tail = History(shelf.counters), Tail()
+        self._shelf, self._statuses, self._source = shelf, statuses, source
+        self._disk_usage = DiskUsage(shelf, statuses)
 
-    async def sight(self, search: str, group: Group, page: int) -> Sight:
-        count, wanted = await self._census.count(), search.strip().casefold()
-        found = [entry for entry in count.entries if wanted in entry.folded]
+    async def data(self, search: str, group: Group, page: int) -> PageData:
+        usage, wanted = await self._disk_usage.current(), search.strip().casefold()
+        found = [entry for entry in usage.entries if wanted in entry.folded]
         if group != "all":
             found = [e for e in found if (e.has_problem if group == "problem" else e.use == group)]
         page = min(page, max(len(found) - 1, 0) // ROWS)
+        counters = self._shelf.counters
         return {
             "now": time.time(),
             "source": self._source,
-            "stats": self._reports.stats(),
-            "segments": count.segments,
+            "stats": stats(self._shelf),
+            "segments": usage.segments,
             "history": self.history.spans(),
             "fetches": self._fetches(),
-            "fetches_under_way": self._shelf.fetcher.under_way,
+            "fetches_under_way": counters.fetches_waiting + counters.fetches_running,
             "table": {
                 "rows": list(map(self._row, found[page * ROWS : (page + 1) * ROWS])),
                 "page": page,
                 "rows_a_page": ROWS,
                 "matches": len(found),
-                "totals": count.totals | {"all": len(count.entries)},
+                "totals": usage.totals | {"all": len(usage.entries)},
             },
             "events": list(self.tail.lines),
         }
 
     def _fetches(self) -> list[Fetch]:
-        running = self._shelf.fetcher.running
+        fetching = self._shelf.table.fetching
         return [
             {
                 "name": name,
@@ -97,12 +99,12 @@ class Overview:
                 "fetched": progress.fetched,
                 "waiting": progress.is_waiting,
             }
-            for name in islice(running, _FETCHES)
-            for progress in running[name]
+            for name, state in islice(fetching.items(), _FETCHES)
+            for progress in state.fetches
         ]
 
     def _row(self, entry: Entry) -> Row:
-        status = self._reports.status(entry.name)
+        status = self._statuses.status(entry.name)
         versions = (snapshot["version"] for snapshot in status["snapshots"])
         return {
             "name": entry.name,

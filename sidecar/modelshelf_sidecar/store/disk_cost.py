@@ -16,7 +16,7 @@ _INDEXED_FOLDER_BLOCKS = 3
 _EXTENTS_IN_INODE = 4
 
 
-class Blocks:
+class DiskCosts:
     def __init__(self, folder: CacheFolder) -> None:
         self._folder = folder
         self._block = max(4096, _allocated(folder.root / FORMAT_FILE))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..contract.digest import ID_LENGTH
 from ..contract.errors import BadRequest, ModelInUse, ModelShelfError
-from ..contract.owner import OWNER_FILE, SOCKET_FILE, Owner, lacks_flock, read_owner, unlink_if_same
+from ..contract.owner import OWNER_FILE, SOCKET_FILE, Owner, lacks_flock, read_owner
 from .volume import VOLUME_FULL, check_volume
 
 FORMAT = 1
@@ -24,7 +24,7 @@ _OUR_NAMES = {
     "staging": re.compile(_ID),
     "holds": re.compile(rf"pin\.{_ID}|lease\.[0-9a-f]+\.{_ID}\.\d+"),
 }
-_NOBODYS = {"lost+found", ".DS_Store"}
+_IGNORED = {"lost+found", ".DS_Store"}
 
 
 class FolderTaken(ModelShelfError):
@@ -40,7 +40,8 @@ class CacheFolder:
         self.holds = self.root / "holds"
         self._ownership: int | None = None
         self._owner: Owner | None = None
-        self._note: os.stat_result | None = None
+        self._owner_file: int | None = None
+        self._is_announced = True
         self.losses = 0  # how often it has been restored
 
     def claim(self, again: bool = False) -> None:
@@ -50,7 +51,8 @@ class CacheFolder:
             self._ownership = os.open(self.root / FORMAT_FILE, os.O_RDWR | os.O_CREAT, 0o644)
             self._lock(self._ownership)
             self._check_format(self._ownership)
-            (self.root / OWNER_FILE).unlink(missing_ok=True)  # that of an owner that crashed
+            self._owner_file = os.open(self.root / OWNER_FILE, os.O_WRONLY | os.O_CREAT, 0o644)
+            self._write_owner(None)  # in case the last owner crashed
             self._make_subfolders()
             check_volume(self.root / FORMAT_FILE, self.staging / ("0" * ID_LENGTH))
         except BaseException as error:
@@ -64,13 +66,13 @@ class CacheFolder:
             ) from None
 
     def announce(self, owner: Owner) -> None:
+        """Tells other processes who owns the folder. On a full volume, `restore` tries again."""
         self._owner = owner
-        (self.root / OWNER_FILE).write_text(json.dumps(owner))
-        self._note = (self.root / OWNER_FILE).stat()
+        self._is_announced = self._write_owner(owner)
 
     def release(self) -> None:
-        if self._note:
-            unlink_if_same(self.root / OWNER_FILE, self._note)
+        with suppress(OSError):
+            self._write_owner(None)
         self._unlock()
 
     def is_whole(self) -> bool:
@@ -79,6 +81,8 @@ class CacheFolder:
     def restore(self) -> None:
         """Makes the folder anew if someone has deleted it, or parts of it."""
         if self.is_whole():
+            if self._owner and not self._is_announced:
+                self.announce(self._owner)
             return
         if not self._is_ours():
             if (self.root / FORMAT_FILE).exists():  # What it has put there is on no ledger of ours.
@@ -99,6 +103,19 @@ class CacheFolder:
     def names_in(self, folder: Path) -> list[str]:
         return list(filter(_OUR_NAMES[folder.name].fullmatch, os.listdir(folder)))
 
+    def _write_owner(self, owner: Owner | None) -> bool:
+        """Writes in place, so that the file keeps its block for a start on a full volume."""
+        if (descriptor := self._owner_file) is None:
+            return False
+        text = json.dumps(owner or {}).encode()
+        try:
+            os.pwrite(descriptor, text.ljust(os.fstat(descriptor).st_size), 0)
+        except OSError as error:
+            if error.errno not in VOLUME_FULL:
+                raise
+            return False
+        return True
+
     def _is_ours(self) -> bool:
         with suppress(OSError):
             return self._ownership is not None and os.path.samestat(
@@ -111,14 +128,14 @@ class CacheFolder:
             make_folder(self.root / name)
 
     def _refuse_foreign_files(self, was_ours: bool) -> None:
-        present = set(os.listdir(self.root)) - _NOBODYS
+        present = set(os.listdir(self.root)) - _IGNORED
         foreign = present
         # Without our mark nothing is ours, whatever its name: the Hub's cache has `blobs` too.
         if FORMAT_FILE in present or was_ours:
             foreign = present - {FORMAT_FILE, OWNER_FILE, SOCKET_FILE, *_OUR_NAMES}
             for folder in present & _OUR_NAMES.keys():
                 others = filterfalse(_OUR_NAMES[folder].fullmatch, os.listdir(self.root / folder))
-                foreign |= {f"{folder}/{name}" for name in others if name not in _NOBODYS}
+                foreign |= {f"{folder}/{name}" for name in others if name not in _IGNORED}
         if FORMAT_FILE in present:
             self._read_format()  # A later format has other names, and deserves its own message.
         if foreign:
@@ -162,9 +179,10 @@ class CacheFolder:
         return True
 
     def _unlock(self) -> None:
-        if self._ownership is not None:
-            os.close(self._ownership)
-            self._ownership = None
+        for descriptor in (self._owner_file, self._ownership):
+            if descriptor is not None:
+                os.close(descriptor)
+        self._owner_file = self._ownership = None
 
 
 def make_folder(path: Path) -> None:

@@ -8,7 +8,7 @@ import msgspec
 import psutil
 
 from .digests import BYTES_A_FILE
-from .disk_cost import ENTRY, Blocks
+from .disk_cost import ENTRY, DiskCosts
 from .snapshot import Snapshot
 
 RECORD = "record.json"
@@ -44,7 +44,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     format: str | None
     boot: str  # the boot of the machine in which it was written
     files: list[StoredFile]
-    # Or will have. Earlier releases kept none, and left no room for them.
+    # Whether its costs allow for a file of digests. Some releases wrote none.
     has_digests: bool = False
     unpacked: Unpacked | None = None
 
@@ -59,14 +59,17 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     def encode(self) -> bytes:
         return msgspec.json.encode(self)
 
-    def costs(self, snapshot_id: str, blocks: Blocks, own_bytes: int = 0) -> dict[str, int]:
-        """`own_bytes` is the record's length, if that is known."""
-        costs = {file.blob: blocks.file(file.size) + ENTRY for file in self.files if file.blob}
+    def costs(self, snapshot_id: str, disk: DiskCosts, own_bytes: int = 0) -> dict[str, int]:
+        """The bytes for each blob, and for the rest under its own id.
+
+        `own_bytes` is the length of this record on disk, if that is known.
+        """
+        costs = {file.blob: disk.file(file.size) + ENTRY for file in self.files if file.blob}
         paths = [*(file.path for file in self.files), *(f"{f}/." for f in self.empty_folders)]
         costs[snapshot_id] = (
-            blocks.folders(f"{FILES}/{path}" for path in paths)
-            + blocks.file(own_bytes or len(self.encode()))
-            + blocks.file(BYTES_A_FILE * len(self.files) * self.has_digests)
+            disk.folders(f"{FILES}/{path}" for path in paths)
+            + disk.file(own_bytes or len(self.encode()))
+            + disk.file(BYTES_A_FILE * len(self.files) * self.has_digests)
             + ENTRY
         )
         return costs

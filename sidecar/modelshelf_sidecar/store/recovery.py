@@ -9,8 +9,9 @@ import msgspec
 from ..base.logs import log
 from .digests import DIGESTS
 from .folder import CacheFolder, is_id
+from .leftovers import Leftover, discard
 from .record import FILES, RECORD, Record, decode_record, this_boot
-from .snapshots import LOCK, Mark, delete, is_locked
+from .snapshots import LOCK, Mark, is_locked
 from .unfinished import Unfinished, clear_staging, find_blobs
 
 _MARKS = frozenset(Mark)
@@ -24,21 +25,26 @@ class Found(NamedTuple):
     used_ns: int = 0
     published_ns: int = 0
     damaged: bool = False
-    unread: bool = False  # its digests are yet to be taken
+    unverified: bool = False  # The last sidecar stopped before it had read the files.
 
 
-def recover(cache: CacheFolder) -> tuple[list[Found], list[Unfinished]]:
-    """The snapshots, the least recently used first, and the fetches that can go on.
+class Recovered(NamedTuple):
+    snapshots: list[Found]  # the least recently used first
+    unfinished: list[Unfinished]
+    leftovers: list[Leftover]
 
-    Only their blobs are left, and none for a damaged snapshot.
-    """
-    unfinished = clear_staging(cache)
+
+def recover(cache: CacheFolder) -> Recovered:
+    """Leaves only the blobs of sound snapshots, and of the fetches that can go on."""
+    unfinished, leftovers = clear_staging(cache)
     blobs = _Blobs(cache)
-    found = [one for name in cache.names_in(cache.snapshots) if (one := _find(cache, name, blobs))]
+    found = {name: _find(cache, name, blobs) for name in cache.names_in(cache.snapshots)}
     for fetch in unfinished:
         find_blobs(cache, fetch, blobs.needed)
-    blobs.delete_others(*(fetch.whole | fetch.begun for fetch in unfinished))
-    return sorted(found, key=lambda snapshot: snapshot.used_ns), unfinished
+    leftovers += discard(cache, [cache.snapshots / name for name in found if not found[name]])
+    leftovers += discard(cache, blobs.unneeded(*(f.whole | f.begun for f in unfinished)))
+    snapshots = sorted(filter(None, found.values()), key=lambda snapshot: snapshot.used_ns)
+    return Recovered(snapshots, unfinished, leftovers)
 
 
 class _Damaged(Exception):
@@ -62,10 +68,9 @@ class _Blobs:
             self._inodes[key] = blob.stat().st_ino
         self.needed.add(key)
 
-    def delete_others(self, *also_needed: set[str]) -> None:
-        for key in set(self._inodes).difference(self.needed, *also_needed):
-            if is_id(key):
-                os.unlink(self._cache.blobs / key)
+    def unneeded(self, *also_needed: set[str]) -> list[Path]:
+        keys = set(self._inodes).difference(self.needed, *also_needed)
+        return [self._cache.blobs / key for key in keys if is_id(key)]
 
 
 def _find(cache: CacheFolder, name: str, blobs: _Blobs) -> Found | None:
@@ -77,8 +82,6 @@ def _find(cache: CacheFolder, name: str, blobs: _Blobs) -> Found | None:
             published_ns = os.fstat(file.fileno()).st_mtime_ns
     except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError) as error:
         log.warning("dropped the snapshot %s, which has no record: %s", name, error)
-        os.rename(folder, cache.staging / name)
-        delete(cache.staging / name)
         return None
     known = cache.snapshots / name, record, len(content)
     try:
@@ -88,8 +91,8 @@ def _find(cache: CacheFolder, name: str, blobs: _Blobs) -> Found | None:
     except (FileNotFoundError, NotADirectoryError, _Damaged) as error:
         log.warning("%r version %d is not whole: %s", record.name, record.version, error)
         return Found(*known, damaged=True)
-    unread = record.has_digests and DIGESTS not in names
-    return Found(*known, marks, used_ns, published_ns, unread=unread)
+    unverified = record.has_digests and DIGESTS not in names
+    return Found(*known, marks, used_ns, published_ns, unverified=unverified)
 
 
 def _check(folder: str, record: Record, marks: frozenset[Mark], blobs: _Blobs) -> None:

@@ -1,6 +1,8 @@
 """One revision of one source, on this machine."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..checksums.declared import Claim
@@ -18,4 +20,27 @@ class Snapshot:
     folder: Path | None = None  # its folder in the cache; None for a local model, used in place
     claims: tuple[Claim, ...] = ()  # the user's checksums that a local model has passed
     damaged: bool = False  # kept only for those that held it when that was found
-    fresh_until: float = 0.0  # until then, a caller may be on its way to lock it
+    verified: bool = False  # Its files have been compared with whatever checksums the store has.
+    checking: bool = False  # The background has yet to read its files.
+    protected_until: float = 0.0  # Until then, a caller may be on its way to lock it.
+    holds: dict[str, int] = field(default_factory=dict)  # by a timed lease's id, or "sidecar"
+
+    def hold(self, holder: str) -> None:
+        self.holds[holder] = self.holds.get(holder, 0) + 1
+
+    def release(self, holder: str) -> None:
+        self.holds[holder] -= 1
+        if not self.holds[holder]:
+            del self.holds[holder]
+
+
+@contextmanager
+def holding(snapshot: Snapshot | None) -> Iterator[None]:
+    """Keeps the snapshot from being evicted while the sidecar itself needs it."""
+    if snapshot:
+        snapshot.hold("sidecar")
+    try:
+        yield
+    finally:
+        if snapshot:
+            snapshot.release("sidecar")

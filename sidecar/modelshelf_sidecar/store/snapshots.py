@@ -1,8 +1,7 @@
-"""A snapshot's life on disk: staged, published, flushed, retired, deleted."""
+"""A snapshot's life on disk: staged, published, flushed and retired."""
 
 import fcntl
 import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from enum import StrEnum
@@ -43,24 +42,20 @@ def publish(
 ) -> Path:
     """Links whole blobs into a staged folder, lets `check` see its files, and renames it."""
     staged, published = cache.staging / snapshot_id, cache.snapshots / snapshot_id
-    try:
-        (staged / FETCHING).unlink(missing_ok=True)
-        for folder in {*record.empty_folders, *(f.path.rpartition("/")[0] for f in record.files)}:
-            make_folder(staged / FILES / folder)
-        for file in record.files:
-            target = f"{staged}/{FILES}/{file.path}"
-            if file.blob:
-                os.link(f"{cache.blobs}/{file.blob}", target)
-            else:
-                Path(target).touch(0o444, exist_ok=False)
-        check(staged / FILES)
-        (staged / LOCK).touch(0o444)
-        (staged / RECORD).write_bytes(record.encode())
-        (staged / RECORD).chmod(0o444)
-        os.rename(staged, published)
-    except BaseException:
-        delete(staged)
-        raise
+    (staged / FETCHING).unlink(missing_ok=True)
+    for folder in {*record.empty_folders, *(f.path.rpartition("/")[0] for f in record.files)}:
+        make_folder(staged / FILES / folder)
+    for file in record.files:
+        target = f"{staged}/{FILES}/{file.path}"
+        if file.blob:
+            os.link(f"{cache.blobs}/{file.blob}", target)
+        else:
+            Path(target).touch(0o444, exist_ok=False)
+    check(staged / FILES)
+    (staged / LOCK).touch(0o444)
+    (staged / RECORD).write_bytes(record.encode())
+    (staged / RECORD).chmod(0o444)
+    os.rename(staged, published)
     return published
 
 
@@ -90,28 +85,20 @@ def stamp(used_ns: Mapping[Path, int]) -> None:
 
 
 def is_locked(folder: Path) -> bool:
-    with _seized(folder) as seized:
-        return not seized
+    with _try_lock(folder) as is_ours:
+        return not is_ours
 
 
 def retire(cache: CacheFolder, folder: Path) -> bool:
     """Moves it out of sight, unless a process holds it. A holder that comes late sees it gone."""
-    with _seized(folder) as seized, suppress(FileNotFoundError):
-        if seized:
+    with _try_lock(folder) as is_ours, suppress(FileNotFoundError):
+        if is_ours:
             os.rename(folder, cache.staging / folder.name)
-    return seized
-
-
-def delete(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        with suppress(FileNotFoundError):  # Someone else is deleting the whole cache.
-            shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+    return is_ours
 
 
 @contextmanager
-def _seized(folder: Path) -> Iterator[bool]:
+def _try_lock(folder: Path) -> Iterator[bool]:
     try:
         descriptor = os.open(folder / LOCK, os.O_RDONLY)
     except (FileNotFoundError, NotADirectoryError):

@@ -36,7 +36,12 @@ def check_volume(locked: Path, spare: Path) -> None:
             ) from None
 
 
-def explained(error: OSError) -> ModelShelfError:
+def explained(error: OSError | UnicodeEncodeError) -> ModelShelfError:
+    if isinstance(error, UnicodeEncodeError):
+        return BadRequest(
+            f"{error.object!a:.300} cannot be a file's name in the sidecar's locale, whose "
+            f"encoding is {error.encoding}: start it with LC_ALL=C.UTF-8, and name files in UTF-8"
+        )
     if error.errno in VOLUME_FULL:
         return CacheFull(
             "the cache folder's volume is full although the budget is not: "
@@ -51,5 +56,5 @@ def explained(error: OSError) -> ModelShelfError:
 def explained_disk_errors() -> Iterator[None]:
     try:
         yield
-    except OSError as error:
+    except (OSError, UnicodeEncodeError) as error:
         raise explained(error) from error

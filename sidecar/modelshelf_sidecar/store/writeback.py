@@ -1,12 +1,12 @@
-"""Writes that no caller should wait for: flushing a new snapshot, and noting its last use."""
+"""Writes that no caller should wait for: flushing a new snapshot, and saving its last use."""
 
 import asyncio
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from ..base import threads
 from ..base.logs import log
-from ..base.tasks import Flights
+from ..base.tasks import SingleFlight
 from . import snapshots
 
 _STAMP_PAUSE_SECONDS = 0.1
@@ -14,40 +14,41 @@ _STAMP_PAUSE_SECONDS = 0.1
 
 class Writeback:
     def __init__(self) -> None:
-        self._flush_thread = ThreadPoolExecutor(1, "flush")
-        self._flushes: dict[Path, asyncio.Task[None]] = {}
-        self._stamping: Flights[None, None] = Flights()
-        self._used: dict[Path, int] = {}
+        self._jobs: SingleFlight[str, None] = SingleFlight("a write to the cache folder")
+        self._unflushed: dict[Path, None] = {}  # the oldest first
+        self._flushing: Path | None = None
+        self._used_ns: dict[Path, int] = {}
 
     def flush(self, folder: Path) -> None:
-        self._flushes[folder] = asyncio.create_task(self._flush(folder))
+        self._unflushed[folder] = None
+        self._jobs.start("flush", self._flush_all)
 
     def stamp(self, folder: Path) -> None:
-        if not self._used:
-            self._stamping.start(None, self._write_stamps)
-        self._used[folder] = time.time_ns()
+        self._used_ns[folder] = time.time_ns()
+        self._jobs.start("stamp", self._stamp_all)
 
     def forget(self, folder: Path) -> None:
-        """A later snapshot may get the same folder, and must not inherit this one's mark."""
-        if task := self._flushes.pop(folder, None):
-            task.cancel()
+        """A later snapshot may get the same folder, and must not be marked as flushed too soon."""
+        self._unflushed.pop(folder, None)
+        if self._flushing == folder:
+            self._flushing = None
 
     async def finish(self) -> None:
-        await asyncio.gather(
-            self._stamping.drain(), *self._flushes.values(), return_exceptions=True
-        )
+        await self._jobs.drain()
 
-    async def _flush(self, folder: Path) -> None:
-        loop = asyncio.get_running_loop()
-        try:
-            await loop.run_in_executor(self._flush_thread, snapshots.flush, folder)
-            snapshots.Mark.FLUSHED.move(None, folder)
-        except OSError as error:
-            log.warning("could not flush %s, so it will not outlast a reboot: %s", folder, error)
-        del self._flushes[folder]
+    async def _flush_all(self) -> None:
+        while self._unflushed:
+            folder = self._flushing = next(iter(self._unflushed))
+            del self._unflushed[folder]
+            try:
+                await threads.FLUSH.run(snapshots.flush, folder)
+                snapshots.Mark.FLUSHED.move(None, self._flushing)
+            except OSError as error:
+                if self._flushing:
+                    log.warning("cannot flush %s, so a reboot will drop it: %s", folder, error)
 
-    async def _write_stamps(self) -> None:
-        while self._used:
-            used, self._used = self._used, {}
-            await asyncio.to_thread(snapshots.stamp, used)
+    async def _stamp_all(self) -> None:
+        while self._used_ns:
+            used_ns, self._used_ns = self._used_ns, {}
+            await threads.CACHE_FOLDER.run(snapshots.stamp, used_ns)
             await asyncio.sleep(_STAMP_PAUSE_SECONDS)  # Lets the hits of a busy model pile up.

@@ -15,12 +15,13 @@ from ..contract.locations import Location, check_apart
 from ..contract.names import version_number
 from ..contract.sizes import parse_size
 from ..contract.wire import Exported
-from ..service.shelf import Patience, Shelf
+from ..service.shelf import Shelf
+from ..service.timing import Timing
 from ..service.updates.poller import Polling
 from ..sources import open_source
 from ..store.folder import CacheFolder
+from ..store.leftovers import delete
 from ..store.record import FILES, read_record
-from ..store.snapshots import delete
 
 # Inside the destination, so that files get there by a rename. A pull that is cut resumes from it.
 _SCRATCH = ".modelshelf-pull"
@@ -42,15 +43,13 @@ async def export(
     name = str(location).partition("?")[0].rpartition("/")[2]
     catalog = Catalog(None, {name: open_source(location)}, 1, ready_file, {name: selection})
     folder = _scratch(destination)
-    shelf = Shelf(folder, catalog, Patience(), Polling(0, 1))
-    shelf.fetcher.is_always_wary = True  # There is no afterwards in which to check.
+    # The files leave this cache at once, so they cannot be verified in the background.
+    shelf = Shelf(folder, catalog, Polling(0, 1), Timing(), always_verify_first=True)
     try:
         await shelf.start(parse_size("100%"))
-        fetch = asyncio.create_task(
-            shelf.resolver.run(name, lambda: shelf.resolver.resolve(name, None))
-        )
+        fetch = asyncio.create_task(shelf.models.resolve(name, None))
         while not (await asyncio.wait([fetch], timeout=_PROGRESS_SECONDS))[0]:
-            for progress in shelf.fetcher.running.get(name, ()):
+            for progress in state.fetches if (state := shelf.table.get(name)) else ():
                 on_progress(progress.fetched, progress.revision.size)
         snapshot = fetch.result()
         if snapshot.folder:
@@ -58,7 +57,7 @@ async def export(
             entry = record.entry
             paths = [*(file.path for file in record.files), *record.empty_folders]
         else:
-            revision = (await catalog.resolve(name, snapshot.version)).revision
+            revision = (await catalog.look_up(name, [snapshot.version])).revision(snapshot.version)
             root, entry, paths = revision.local_root, revision.entry, sorted(revision.paths)
         await shelf.stop()
         _check_is_highest(entry, snapshot.version, destination)

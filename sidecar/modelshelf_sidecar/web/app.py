@@ -3,77 +3,52 @@
 import asyncio
 import re
 from codecs import BOM_UTF8
-from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote
 
 import msgspec
 from aiohttp import web
 
 from ..base.logs import log
-from ..contract.errors import BadRequest, ModelShelfError, status_of
+from ..contract.errors import BadRequest, ModelShelfError
 from ..contract.names import parse_name
-from ..contract.wire import Problem, problem
 from ..shared.http_server.guard import Guard
-from ..shared.http_server.listening import EXTRA_HEADERS, read_body
+from ..shared.http_server.listening import read_body
+from ..shared.http_server.router import ErrorAnswer, Router, answer_for
 from ..store.volume import explained
 from . import openapi, page
-from .routes import MEDIA_TYPES, ROUTES, Access, EventStream, Html, Route, Service
+from .routes import MEDIA_TYPES, ROUTES, EventStream, Html, Protection, Route, Service
 
 Handler = Callable[[web.BaseRequest, dict[str, Any]], Awaitable[web.StreamResponse]]
 
 
-class Door(NamedTuple):
-    """What a request passes, unless its route is open to all."""
-
-    guard: Guard | None
-    started: asyncio.Event
-
-
-def make_server(service: Service, door: Door) -> web.Server:
-    """Without a guard it has only the probes and the metrics.
-
-    It is aiohttp's bare server, since an application's router and hooks cost a tenth of a hit.
-    """
-    paths: defaultdict[str, dict[str, tuple[Handler, Door | None]]] = defaultdict(dict)
+def make_server(service: Service, guard: Guard | None, started: asyncio.Event) -> web.Server:
+    """Without a guard it has only the probes and the metrics."""
+    router = Router[tuple[Handler, bool]](
+        "there is no such route: see /openapi.json, and write a name's slash as %2F"
+    )
     for route in ROUTES:
-        if door.guard or route.access in (Access.PROBE, Access.SCRAPE):
-            is_open = route.access in (Access.PROBE, Access.PUBLIC)
-            served = _handler(service, route), None if is_open else door
-            paths[route.path][route.method] = served
-            if route.access is not Access.GUARDED:
-                paths[route.path]["HEAD"] = served
-    if door.guard:
-        paths["/openapi.json"] = dict.fromkeys(["GET", "HEAD"], (_openapi, door))
-    table = [
-        (re.compile(re.sub(r"\\{(\w+)\\}", r"(?P<\1>[^/]+)", re.escape(path))).fullmatch, methods)
-        for path, methods in paths.items()
-    ]
+        if guard or route.protection in (Protection.PROBE, Protection.SCRAPE):
+            is_open = route.protection in (Protection.PROBE, Protection.PUBLIC)
+            methods = [route.method, *(["HEAD"] if route.protection != Protection.GUARDED else [])]
+            pattern = re.sub(r"\\{(\w+)\\}", r"(?P<\1>[^/]+)", re.escape(route.path))
+            router.add(methods, pattern, (_handler(service, route), is_open))
+    if guard:
+        router.add(["GET", "HEAD"], re.escape("/openapi.json"), (_openapi, False))
 
     async def serve(request: web.BaseRequest) -> web.StreamResponse:
-        path = request.rel_url.raw_path
-        for matches, methods in table:  # noqa: B007 (The methods are used below.)
-            if found := matches(path):
-                break
-        else:
-            message = "there is no such route: see /openapi.json, and write a name's slash as %2F"
-            return _failure({"code": "not_found", "message": message}, 404)
-        if request.method not in methods:
-            allowed = ",".join(sorted(methods))
-            return _failure(problem(BadRequest(f"use {allowed} here")), 405, {"Allow": allowed})
-        handler, door = methods[request.method]
         try:
-            if door:
-                if door.guard:
-                    door.guard.check(request.headers)
-                if not door.started.is_set():
-                    await door.started.wait()
-            return await handler(request, found.groupdict())
+            (handler, is_open), arguments = router.find(request)
+            if guard and not is_open:
+                guard.check(request.headers)
+            if not (is_open or started.is_set()):
+                await started.wait()
+            return await handler(request, arguments)
         except Exception as error:
-            return _answer_to(error, request)
+            return _error_response(error, request)
 
     return web.Server(serve, access_log=None)
 
@@ -101,7 +76,7 @@ def _handler(service: Service, route: Route) -> Handler:
             ) from None
         try:
             answer = await route.handler(service, **arguments)
-        except OSError as error:
+        except (OSError, UnicodeEncodeError) as error:
             raise explained(error) from error
         if streams:
             return await _stream(request, answer, headers)
@@ -131,25 +106,18 @@ async def _openapi(request: web.BaseRequest, arguments: dict[str, Any]) -> web.R
     return _json(_document())
 
 
-def _answer_to(error: Exception, request: web.BaseRequest) -> web.Response:
-    if isinstance(error, ModelShelfError):
-        status = status_of(error)
-        return _failure(problem(error), status, EXTRA_HEADERS.get(status))
-    if isinstance(error, web.HTTPException):
-        return _failure(problem(BadRequest(error.text or error.reason)), error.status)
+def _error_response(error: Exception, request: web.BaseRequest) -> web.Response:
     if isinstance(error, ConnectionError | web.RequestPayloadError):
-        return _failure(
-            problem(BadRequest("the body was cut short or garbled: send it again")), 400
-        )
-    log.exception("failed on %s %r", request.method, request.path)
-    message = f"the sidecar failed with {type(error).__name__}: please report it"
-    return _failure(problem(ModelShelfError(message)), 500)
-
-
-def _failure(error: Problem, status: int, headers: dict[str, str] | None = None) -> web.Response:
+        error = BadRequest("the body was cut short or garbled: send it again")
+    if not (answer := answer_for(error)):
+        log.exception("failed on %s %r", request.method, request.path)
+        message = f"the sidecar failed with {type(error).__name__}: please report it"
+        answer = ErrorAnswer(500, ModelShelfError.code, message, {})
     # A local file's name need not be UTF-8, and a message may quote it.
-    error["message"] = error["message"].encode("utf-8", "replace").decode()
-    return _json({"error": error}, status, headers)
+    message = answer.message.encode("utf-8", "replace").decode()
+    return _json(
+        {"error": {"code": answer.code, "message": message}}, answer.status, answer.headers
+    )
 
 
 def _json(answer: object, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:

@@ -12,9 +12,10 @@ from ..contract import wire
 from ..contract.errors import ModelNotReady
 from ..contract.names import parse_name, parse_version
 from ..service.shelf import Shelf
+from ..status import totals
 from ..status.metrics import Metrics
-from ..status.models import Reports
-from ..status.page_data import Group, Overview, Sight
+from ..status.models import ModelStatuses
+from ..status.page_data import Group, Page, PageData
 from . import page
 
 MAX_SECONDS = 366 * 24 * 3600
@@ -80,18 +81,22 @@ class EventsQuery(Struct):
     predictor: Annotated[str, Meta(max_length=64)] = ""
 
 
-class SightQuery(Struct):
+class PageDataQuery(Struct):
     search: Annotated[str, Meta(max_length=1000)] = ""
     group: Group = "all"
     page: Annotated[int, Meta(ge=0)] = 0
 
 
+# The names that /openapi.json has given these two, from which clients may have been generated.
+PageData.__name__, PageDataQuery.__name__ = "Sight", "SightQuery"
+
+
 @dataclass
 class Service:
     shelf: Shelf
-    reports: Reports
+    statuses: ModelStatuses
     metrics: Metrics
-    overview: Overview
+    page: Page
     ready: bool = False
 
 
@@ -99,10 +104,10 @@ Handler = Callable[..., Awaitable[Any]]
 H = TypeVar("H", bound=Handler)
 
 
-class Access(Enum):
+class Protection(Enum):
     GUARDED = auto()  # It needs the token, and waits for the start.
     SCRAPE = auto()  # The same, and it is on --ops-listen too, with no token.
-    PUBLIC = auto()  # It holds no data, so it does neither.
+    PUBLIC = auto()  # It holds no data, so it needs no token and does not wait.
     PROBE = auto()  # The same, and it is on --ops-listen too.
 
 
@@ -113,7 +118,7 @@ class Route:
     method: str
     path: str
     handler: Handler
-    access: Access
+    protection: Protection
     max_body: int
 
     def takes(self, argument: str) -> Any:
@@ -124,10 +129,13 @@ ROUTES: list[Route] = []
 
 
 def route(
-    method: str, path: str, access: Access = Access.GUARDED, max_body: int = MAX_BODY_BYTES
+    method: str,
+    path: str,
+    protection: Protection = Protection.GUARDED,
+    max_body: int = MAX_BODY_BYTES,
 ) -> Callable[[H], H]:
     def register(handler: H) -> H:
-        ROUTES.append(Route(method, path, handler, access, max_body))
+        ROUTES.append(Route(method, path, handler, protection, max_body))
         return handler
 
     return register
@@ -157,17 +165,13 @@ async def refresh(service: Service, name: str, body: RefreshBody) -> wire.Refres
 @route("PUT", "/v1/models/{name}/pin")
 async def pin(service: Service, name: str, body: Empty) -> wire.Pinned:
     """Fetches the model's latest, and keeps whichever version is the latest on disk."""
-    changed = name not in service.shelf.inventory.pinned
-    await service.shelf.pin(name)
-    return {"name": name, "pinned": True, "changed": changed}
+    return {"name": name, "pinned": True, "changed": await service.shelf.pin(name)}
 
 
 @route("DELETE", "/v1/models/{name}/pin")
 async def unpin(service: Service, name: str) -> wire.Pinned:
     """Ends a pin, if there is one."""
-    changed = name in service.shelf.inventory.pinned
-    await service.shelf.pins.remove(name)
-    return {"name": name, "pinned": False, "changed": changed}
+    return {"name": name, "pinned": False, "changed": await service.shelf.unpin(name)}
 
 
 @route("POST", "/v1/verify")
@@ -179,7 +183,7 @@ async def verify(service: Service, body: VerifyBody) -> wire.Verified:
 @route("POST", "/v1/leases")
 async def begin_lease(service: Service, body: HoldBody) -> wire.TimedLease:
     """Takes a timed lease on the very snapshot whose `lock` an earlier answer gave."""
-    return await service.shelf.hold(body.lock, body.lease_seconds)
+    return await service.shelf.lease(body.lock, body.lease_seconds)
 
 
 @route("PUT", "/v1/leases/{id}")
@@ -197,60 +201,60 @@ async def end_lease(service: Service, id: str) -> wire.TimedLease:
 @route("GET", "/v1/models")
 async def list_models(service: Service, query: PageQuery) -> wire.ModelPage:
     """Lists the models named or loaded so far or, with `all`, all that the source has."""
-    return await service.reports.page(query.all, query.brief, query.after, query.limit)
+    return await service.statuses.page(query.all, query.brief, query.after, query.limit)
 
 
 @route("GET", "/v1/models/{name}")
 async def describe_model(service: Service, name: str, query: ModelQuery) -> wire.ModelStatus:
     """Gives a model's versions, state and holders. With `source`, it asks for the versions anew."""
-    return await service.reports.model(name, query.source)
+    return await service.statuses.model(name, query.source)
 
 
 @route("GET", "/v1/stats")
 async def stats(service: Service) -> wire.Stats:
     """Gives the disk's use and the counters."""
-    return service.reports.stats()
+    return totals.stats(service.shelf)
 
 
 @route("GET", "/v1/events")
 async def events(service: Service, query: EventsQuery) -> EventStream:
     """Streams server-sent events: `revision`, and for predictors `report` and `release`."""
     shelf = service.shelf
-    return shelf.predictors.attend(query.predictor) if query.predictor else shelf.events.listen()
+    return shelf.predictors.connect(query.predictor) if query.predictor else shelf.events.listen()
 
 
 @route("PUT", "/v1/predictors/{id}", max_body=MAX_REPORT_BYTES)
 async def report(service: Service, id: str, body: wire.Report) -> wire.ReportAnswer:
     """Takes the state of a predictor that listens to the events. For the SDK alone."""
-    return {"outdated": service.shelf.predictors.report(id, body)}
+    return {"outdated": service.shelf.reports.receive(id, body)}
 
 
 @route("GET", "/v1/overview")
-async def overview(service: Service, query: SightQuery) -> Sight:
+async def overview(service: Service, query: PageDataQuery) -> PageData:
     """Gives all that the page shows. For the page alone."""
-    return await service.overview.sight(query.search, query.group, query.page)
+    return await service.page.data(query.search, query.group, query.page)
 
 
-@route("GET", "/", Access.PUBLIC)
+@route("GET", "/", Protection.PUBLIC)
 async def show_page(service: Service) -> Html:
     """Gives the live page, which asks for the token if one is needed."""
     return Html(page.HTML)
 
 
-@route("GET", "/metrics", Access.SCRAPE)
+@route("GET", "/metrics", Protection.SCRAPE)
 async def metrics(service: Service) -> Exposition:
     """Gives the counters, for Prometheus."""
     return Exposition(service.metrics.text())
 
 
-@route("GET", "/healthz", Access.PROBE)
+@route("GET", "/healthz", Protection.PROBE)
 async def healthz(service: Service) -> wire.Probe:
     """Answers as long as the sidecar runs and has its cache folder."""
     service.shelf.folder.restore()
     return {"status": "ok"}
 
 
-@route("GET", "/readyz", Access.PROBE)
+@route("GET", "/readyz", Protection.PROBE)
 async def readyz(service: Service) -> wire.Probe:
     """Answers 200 once the cache folder is read and each preload has been tried."""
     if not service.ready:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from ...base.tasks import check_wanted
+from ...base.threads import raise_if_cancelled
 from ...contract.errors import InvalidModel, ModelTooLarge
 from ...contract.sizes import format_size
 from ...sources.base import MAX_FILES
@@ -35,7 +35,7 @@ class Plan(NamedTuple):
 def plan(entries: Iterable[Entry], most_bytes: int, is_wanted: Callable[[str], bool]) -> Plan:
     tree, total = _Tree(), 0
     for place, entry in enumerate(entries):
-        check_wanted()
+        raise_if_cancelled()
         if place >= 2 * MAX_FILES:  # Folders are entries too.
             raise _too_many()
         if (total := total + max(entry.size, 0)) > most_bytes:
@@ -101,7 +101,7 @@ class _Tree:
             ("", self._wrapper(), frozenset({""} if self._wrapper() else ()))
         ]
         while pending:
-            check_wanted()
+            raise_if_cancelled()
             shown, real, above = pending.pop()
             if real in self._files:
                 yield shown, self._files[real]

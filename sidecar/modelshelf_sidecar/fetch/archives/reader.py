@@ -11,7 +11,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import IO, Any, NamedTuple
 
-from ...base.tasks import check_wanted
+from ...base.threads import raise_if_cancelled
 from ...contract.errors import InvalidModel
 from ...formats import check_not_pointer
 
@@ -67,7 +67,7 @@ class _Bounded:
             raise tarfile.ReadError("an entry overlaps the one before")
         if isinstance(self._file, gzip.GzipFile):  # Its own seek inflates 8 KiB at a time.
             while (left := position - self.tell()) and self.read(min(left, _PIECE_BYTES)):
-                check_wanted()
+                raise_if_cancelled()
         return self._file.seek(position)
 
     def seekable(self) -> bool:
@@ -133,7 +133,7 @@ def _pieces(opened: Callable[[], IO[bytes] | None]) -> Iterator[bytes]:
         file = opened()
         assert file
         while piece := file.read(_PIECE_BYTES):
-            check_wanted()
+            raise_if_cancelled()
             yield piece
 
 

@@ -5,14 +5,17 @@ import time
 from functools import partial
 from typing import NamedTuple
 
-from ...base.logs import caused_by, log
-from ...base.tasks import Flights
-from ...catalog.catalog import Catalog
+from ...base.counters import Counters
+from ...base.logs import caused_by
+from ...base.tasks import Background, SingleFlight
+from ...base.threads import LISTINGS_AT_ONCE
+from ...shared.backoff import Clock
 from ...sources.tally import tallied
-from .schedule import Rota
-from .updater import Refresher
+from ..model_table import ModelTable
+from ..schedule import PollQueue, PollSchedule
+from .updater import Updater
 
-_POLLS_AT_ONCE = 16  # for each host: half of the catalog's threads, so that misses have the rest
+_POLLS_AT_ONCE = LISTINGS_AT_ONCE // 2  # for each host, so that misses have the rest
 
 
 class Polling(NamedTuple):
@@ -21,82 +24,76 @@ class Polling(NamedTuple):
 
 
 class Poller:
-    def __init__(self, catalog: Catalog, refresher: Refresher, polling: Polling) -> None:
-        self.polls, self.is_on = 0, polling.interval > 0
-        self._catalog, self._refresher, self._polling = catalog, refresher, polling
-        self._rotas: dict[str, Rota] = {}  # by host, so that a stalled one holds up no other
-        self._rounds: Flights[str, None] = Flights()
-        self._running: Flights[object, None] = Flights()
-        self._checked_before: dict[str, float] = {}  # of those whose poll is running
+    def __init__(
+        self,
+        schedule: PollSchedule,
+        table: ModelTable,
+        updater: Updater,
+        polling: Polling,
+        counters: Counters,
+        clock: Clock,
+    ) -> None:
+        self.is_on = polling.interval > 0
+        self._schedule, self._table, self._updater = schedule, table, updater
+        self._polling, self._counters, self._clock = polling, counters, clock
+        self._polls: SingleFlight[str, None] = SingleFlight("a poll")
+        self._checked_before: dict[str, float] = {}  # for the models whose poll is running
         self._next_turn = 0.0
-        self._stopped = False
 
     @property
     def oldest_check(self) -> float | None:
         """In seconds since the epoch."""
-        checks = [at for rota in self._rotas.values() if (at := rota.oldest_check) is not None]
-        checks += self._checked_before.values()
-        return min(checks) - time.monotonic() + time.time() if checks else None
+        checks = [queue.oldest_check for queue in self._schedule.queues.values()]
+        known = [at for at in (*checks, *self._checked_before.values()) if at is not None]
+        return min(known) - self._clock() + time.time() if known else None
 
-    def watch(self, name: str) -> None:
-        """Polls the model from now on, for as long as anything of it is here or awaited."""
-        if name not in (rota := self._rota(name)):
-            rota.note_check(name, time.monotonic())
-
-    def note_use(self, name: str) -> None:
-        self._rota(name).note_use(name, time.monotonic())
+    def start(self, background: Background) -> None:
+        for queue in self._schedule.queues.values() if self.is_on else ():
+            background.start("polling", partial(self._keep_polling, queue))
 
     async def stop(self) -> None:
-        self._stopped = True
-        await self._rounds.cancel()
-        await self._running.cancel()
+        await self._polls.cancel()
 
-    def _rota(self, name: str) -> Rota:
-        if (host := self._catalog.host_of(name)) not in self._rotas:
-            rota = self._rotas[host] = Rota(self._polling.interval)
-            if self._polling.interval and not self._stopped:
-                self._rounds.start(host, lambda: self._go_round(rota))
-        return self._rotas[host]
-
-    async def _go_round(self, rota: Rota) -> None:
+    async def _keep_polling(self, queue: PollQueue) -> None:
         slots = asyncio.Semaphore(_POLLS_AT_ONCE)
         while True:
-            await asyncio.sleep(rota.seconds_to_next(time.monotonic()))
+            await asyncio.sleep(queue.seconds_to_next(self._clock()))
             await slots.acquire()
-            await asyncio.sleep(self._next_turn - time.monotonic())
-            if name := self._whose_turn(rota):
-                await asyncio.sleep(self._book(1))  # Another host's round may have come first.
-                task = self._running.start(object(), partial(self._poll, rota, name))
+            await asyncio.sleep(self._next_turn - self._clock())
+            if name := self._take_next(queue):
+                await asyncio.sleep(self._book(1))  # Another host's poll may have come first.
+                task = self._polls.start(name, partial(self._poll, queue, name))
                 task.add_done_callback(lambda _: slots.release())
             else:
                 slots.release()
 
-    def _whose_turn(self, rota: Rota) -> str | None:
-        if (name := rota.next(now := time.monotonic())) is None:
+    def _take_next(self, queue: PollQueue) -> str | None:
+        if (name := queue.next(now := self._clock())) is None:
             return None
-        if not self._refresher.follows(name):
-            rota.drop(name)
+        if not (state := self._table.get(name)) or not state.followed():
+            queue.remove(name)
+            if state:
+                state.changes = {}
             return None
-        is_running, before = name in self._checked_before, rota.last_check(name)
-        rota.note_check(name, now)
-        self._checked_before.setdefault(name, before)
+        is_running = name in self._checked_before
+        self._checked_before.setdefault(name, queue.last_check(name))
+        queue.record_check(name, now)
         return None if is_running else name
 
     def _book(self, listings: int) -> float:
-        """Returns the seconds until their turn."""
-        turn = max(self._next_turn, now := time.monotonic())
+        """Takes them from the rate, and returns the seconds until their turn."""
+        turn = max(self._next_turn, now := self._clock())
         self._next_turn = turn + listings / self._polling.rate
         return turn - now
 
-    async def _poll(self, rota: Rota, name: str) -> None:
-        with tallied() as tally, caused_by("a poll"):
+    async def _poll(self, queue: PollQueue, name: str) -> None:
+        with tallied() as tally, caused_by("a poll"), self._table.using(name) as state:
             try:
-                await self._refresher.poll(name, self._polling.interval)
-            except Exception:  # No caller would hear of it.
-                log.exception("failed to poll %r", name)
-        self.polls += 1
-        del self._checked_before[name]
-        self._book(max(tally.listings - 1, 0))  # Pages and retries are paid for afterwards.
-        rota.note_check(name, now := time.monotonic())
-        if self._refresher.has_seen_change(name):  # Its second look must not wait behind all.
-            rota.note_use(name, now)
+                await self._updater.poll(state, self._polling.interval)
+            finally:
+                self._counters.polls += 1
+                del self._checked_before[name]
+                self._book(max(tally.listings - 1, 0))  # Pages and retries are paid for afterwards.
+                queue.record_check(name, now := self._clock())
+            if any(not change.tried for change in state.changes.values()):
+                queue.record_use(name, now)  # Its second look must not wait behind all the others.

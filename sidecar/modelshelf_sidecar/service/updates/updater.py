@@ -1,14 +1,16 @@
-"""Brings what serves in line with the source: at once on request, and warily on a poll."""
+"""Carries out the policy: at once for a refresh, and in the background for a poll."""
 
 import asyncio
-import time
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from functools import partial
 
 from ...base import logs
-from ...base.tasks import Flights, for_each
-from ...cache.index import Inventory, Model
-from ...catalog.catalog import Catalog, Outcome, Refusal, Resolution
+from ...base.counters import Counters
+from ...base.tasks import SingleFlight, for_each
+from ...cache.index import Index
+from ...catalog.catalog import Catalog
+from ...catalog.lookup import Lookup, Refusal, Version
+from ...catalog.revision import Revision
 from ...contract.errors import (
     CacheFull,
     InvalidModel,
@@ -17,202 +19,148 @@ from ...contract.errors import (
     ModelTooLarge,
 )
 from ...contract.wire import Refreshed
-from ...fetch.pipeline import SMALL_MODEL_BYTES
-from ...shared.backoff import Failure
-from ..models import Resolver
+from ...fetch.fetcher import LARGE_FETCHES_AT_ONCE, SMALL_MODEL_BYTES
+from ...shared.backoff import Clock
+from ...store.snapshot import holding
+from ..model_state import ModelState
+from ..model_table import ModelTable
+from ..models import Models
+from . import policy
+from .policy import Action, Step
 
-_BACKGROUND_FETCHES = 4  # half of the slots for large fetches, so that misses have the rest
-
-Version = int | None  # None is the latest
-
-
-@dataclass
-class _Change:
-    """What a poll saw in place of what serves."""
-
-    seen: str
-    version: int | None = None
-    failure: Failure | None = None
+# A flawed revision is passed over for this many polls more, so that a lower one is seen twice.
+_POLLS_WITHOUT_FLAWED = 3
 
 
-class Refresher:
-    def __init__(self, catalog: Catalog, inventory: Inventory, resolver: Resolver) -> None:
-        self.outages = 0  # that polls have met
-        self.awaited: set[str] = set()  # preloads that an outage has put off
-        self._catalog, self._inventory, self._resolver = catalog, inventory, resolver
-        self._changes: dict[str, dict[Version, _Change]] = {}
-        self._adopting: Flights[tuple[str, Version, str], None] = Flights()
-        self._slots = asyncio.Semaphore(_BACKGROUND_FETCHES)
-
-    def follows(self, name: str) -> bool:
-        if not (versions := self._followed(name)):
-            self._changes.pop(name, None)
-        return bool(versions)
-
-    def has_seen_change(self, name: str) -> bool:
-        return any(not change.failure for change in self._changes.get(name, {}).values())
+class Updater:
+    def __init__(
+        self,
+        models: Models,
+        table: ModelTable,
+        catalog: Catalog,
+        index: Index,
+        counters: Counters,
+        clock: Clock,
+    ) -> None:
+        self._models, self._table, self._catalog, self._index = models, table, catalog, index
+        self._counters, self._clock = counters, clock
+        self._updates: SingleFlight[tuple[str, Version, str], None] = SingleFlight("an update")
+        self._slots = asyncio.Semaphore(LARGE_FETCHES_AT_ONCE // 2)  # Misses have the rest.
 
     async def refresh(self, name: str) -> Refreshed:
-        # Under a key of its own: a question that is already on its way may predate the change.
-        with logs.caused_by("a refresh"):
-            return await self._resolver.run(object(), lambda: self._refresh(name))
+        """It joins no lookup that is under way, since that may be from before the change."""
+        with logs.caused_by("a refresh"), self._table.using(name) as state:
+            before = state.serving(None)
+            state.failures.clear_all()
+            state.changes = {}
+            if source := self._catalog.source_of(name):
+                source.assume_changed()
+            try:
+                latest = await self._models.resolve(name, None, screen=False)
+            except (ModelNotFound, InvalidModel):
+                await self._refresh_numbered(state)
+                raise
+            with holding(latest):
+                await self._refresh_numbered(state, besides=latest.version)
+            if not (changed := before is None or before.revision != latest.revision):
+                message = f"{name!r} is still served by version {latest.version}, after a refresh"
+                logs.event("refresh", name, message, version=latest.version, reason="a refresh")
+        return {"changed": changed, "version": latest.version, "revision": latest.revision}
 
-    async def poll(self, name: str, interval: float) -> None:
-        """Returns after the listing. A change that was also there last time is then fetched."""
-        asked_at, earlier = time.monotonic(), self._changes.pop(name, {})
-        followed = self._followed(name)
-        passed = [change.version] if (change := earlier.get(None)) else []
-        # A rejection must last until a lower version has been seen twice.
-        since = asked_at - 3 * interval
+    async def poll(self, state: ModelState, interval: float) -> None:
+        """Returns after the listing. What is to be fetched is fetched in the background."""
+        asked_at, before = self._clock(), state.changes
+        versions = policy.versions_to_look_up(state.followed(), before)
         try:
-            found = await self._resolver.survey(name, {*followed, *passed}, since)
+            since = asked_at - _POLLS_WITHOUT_FLAWED * interval
+            lookup = await self._models.look_up(state, versions, since)
         except ModelShelfError as error:
-            self.outages += 1
-            self._changes[name] = earlier
-            self._resolver.note_failure(name, None, error)
+            self._counters.poll_failures += 1
+            self._models.record_failure(state, None, error)
             return
-        outcomes, changes = {version: found[version] for version in followed}, {}
-        for version, outcome in outcomes.items():
-            if self._confirms(name, version, outcome, asked_at):
-                continue
-            before, now = earlier.get(version), self._change(name, version, outcome)
-            changes[version] = before if before and before.seen == now.seen else now
-            if changes[version] is not before:
-                if version is None and before and (step := self._step(name, before, found)):
-                    self._adopt_soon(name, None, step, asked_at, before)
-            elif not self._goes_with_latest(name, version, outcomes):
-                self._adopt_soon(name, version, outcome, asked_at, changes[version])
-        if changes:
-            self._changes[name] = changes
-        self._note(name, outcomes, changes)
+        serving = _followed(state, lookup)
+        steps = policy.after_poll(serving, before, lookup.outcomes)
+        state.changes = policy.changes(serving, before, lookup.outcomes)
+        for step in steps:
+            if step.action is Action.KEEP and state.cached:
+                # So a fetch that began before a rollback is not swapped in after it.
+                state.cached.record_if_newer(step.version, asked_at)
+            elif step.action is Action.WITHDRAW:
+                await self._apply(state, step, asked_at)
+            elif step.action is Action.ADOPT:
+                self._adopt_in_background(state, step, lookup, asked_at)
+        self._models.record_answer(state, lookup, _first_error(state, steps, lookup))
 
     async def stop(self) -> None:
-        await self._adopting.cancel()
+        await self._updates.cancel()
 
-    async def _refresh(self, name: str) -> Refreshed:
-        before = self._resolver.serving(name, None)
-        self._resolver.forgive(name)
-        self._changes.pop(name, None)
-        try:
-            latest = await self._resolver.resolve(name, None)
-        except (ModelNotFound, InvalidModel):
-            await self._recheck(name, self._followed(name))
-            raise
-        with self._inventory.holding(latest):
-            others = set(self._followed(name)) - {None, latest.version}
-            await self._recheck(name, list(others))
-        if not (changed := before is None or before.revision != latest.revision):
-            told = f"{name!r} is still served by version {latest.version}, after a refresh"
-            logs.note("refresh", name, told, version=latest.version, reason=logs.cause.get())
-        return {
-            "changed": changed,
-            "version": latest.version,
-            "revision": latest.revision,
-        }
-
-    async def _recheck(self, name: str, versions: list[Version]) -> None:
-        if not (model := self._resolver.model(name)) or not model.current or not versions:
+    async def _refresh_numbered(self, state: ModelState, besides: int | None = None) -> None:
+        if not (followed := state.followed()).keys() - {None, besides}:
             return
-        asked_at = time.monotonic()
-        outcomes = await self._resolver.survey(name, versions)
+        asked_at = self._clock()
+        lookup = await self._models.look_up(state, followed, since=asked_at)
 
-        async def recheck(version: Version) -> None:
-            if version is not None and not self._goes_with_latest(name, version, outcomes):
+        async def apply(step: Step) -> None:
+            if step.version not in (None, besides):
                 with suppress(InvalidModel, CacheFull, ModelTooLarge):  # The old one serves on.
-                    await self._apply(name, version, outcomes[version], asked_at)
+                    await self._apply(state, step, asked_at)
 
-        await for_each(outcomes, recheck, at_once=8)
+        steps = policy.after_refresh(_followed(state, lookup), lookup.outcomes)
+        await for_each(steps, apply, at_once=8)
 
-    def _change(self, name: str, version: Version, outcome: Outcome) -> _Change:
-        if isinstance(outcome, Refusal):
-            return _Change(str(outcome.error))
-        revision, old = outcome.revision, self._resolver.serving(name, version)
-        # A log that grows beside the versions must not keep a rollback from standing still.
-        same = old and old.version == revision.version
-        return _Change(revision.digest if same else revision.own_digest, revision.version)
-
-    def _step(self, name: str, before: _Change, found: dict[Version, Outcome]) -> Outcome | None:
-        """Where versions come faster than polls, the last poll's latest has stood still."""
-        old, step, newest = self._resolver.serving(name, None), found[before.version], found[None]
-        if not (old and isinstance(step, Resolution) and isinstance(newest, Resolution)):
-            return None
-        on_the_way = old.version < step.revision.version < newest.revision.version
-        return step if on_the_way and step.revision.own_digest == before.seen else None
-
-    def _adopt_soon(
-        self, name: str, version: Version, outcome: Outcome, asked_at: float, change: _Change
+    def _adopt_in_background(
+        self, state: ModelState, step: Step, lookup: Lookup, asked_at: float
     ) -> None:
-        async def adopt() -> None:
+        revision = step.outcome
+        assert isinstance(revision, Revision)
+        change = state.changes[step.version]
+        if not any(map(state.failures.backing_off, (revision.digest, change.tried))):
+            adopt = partial(self._adopt, state.name, step, lookup, asked_at)
+            self._updates.start((state.name, step.version, change.fingerprint), adopt)
+
+    async def _adopt(self, name: str, step: Step, lookup: Lookup, asked_at: float) -> None:
+        revision = step.outcome
+        assert isinstance(revision, Revision)
+        is_download = not (revision.is_in_place or self._index.copy_of(revision))
+        is_large = is_download and revision.size > SMALL_MODEL_BYTES
+        with self._table.using(name) as state:
             try:
-                async with self._slots if self._is_large_download(outcome) else nullcontext():
-                    await self._apply(name, version, outcome, asked_at)
+                async with self._slots if is_large else nullcontext():
+                    await self._apply(state, step, asked_at)
             except ModelShelfError as error:
-                change.failure = Failure.of(error, change.failure)
-                self._resolver.checks.note_failure(name, error)
+                if (
+                    change := state.changes.get(step.version)
+                ) and change.version == revision.version:
+                    state.changes[step.version] = change._replace(tried=revision.digest)
+                self._table.record_check(state, None, error)
             else:
-                change.failure = None
-                if version is None and isinstance(outcome, Resolution):
-                    self._resolver.note_answer(name, outcome)
+                if step.version is None:
+                    self._models.record_answer(state, lookup, lookup.passed_over)
 
-        if not (change.failure and change.failure.is_fresh):
-            self._adopting.start((name, version, change.seen), adopt)
-
-    def _is_large_download(self, outcome: Outcome) -> bool:
-        if isinstance(outcome, Refusal) or outcome.revision.is_in_place:
-            return False
-        revision = outcome.revision
-        return revision.size > SMALL_MODEL_BYTES and not self._inventory.copy_of(revision)
-
-    async def _apply(self, name: str, version: Version, outcome: Outcome, asked_at: float) -> None:
-        if version not in self._followed(name):  # It was evicted meanwhile.
+    async def _apply(self, state: ModelState, step: Step, asked_at: float) -> None:
+        """What is kept goes through the swap too, which sees that its files are there."""
+        followed = state.followed()
+        if step.version not in followed or step.action is Action.WAIT:  # It may have been evicted.
             return
-        if isinstance(outcome, Resolution):
-            await self._resolver.swap_in(name, version, outcome.revision, asked_at)
-            return
-        snapshot = None if version is None else self._resolver.serving(name, version)
-        # A cached copy outlasts a flawed upload, but a local model may be that very upload.
-        if snapshot and (_is_deletion(outcome) or snapshot.path == outcome.local_path):
-            self._resolver.withdraw(name, snapshot, asked_at)
-
-    def _followed(self, name: str) -> list[Version]:
-        model = self._resolver.model(name) or Model()
-        if model.latest:
-            self.awaited.discard(name)
-        if model.latest or name in self._inventory.pinned or name in self.awaited:
-            return [None, *model.current]
-        return [*model.current]
-
-    def _confirms(self, name: str, version: Version, outcome: Outcome, asked_at: float) -> bool:
-        model = self._resolver.model(name) or Model()
-        snapshot = model.serving(version)
-        if not (snapshot and isinstance(outcome, Resolution) and outcome.revision.is_in(snapshot)):
-            return False
-        model.is_news(version, asked_at)  # So a fetch from before a rollback is not swapped in.
-        return True
-
-    def _goes_with_latest(
-        self, name: str, version: Version, outcomes: dict[Version, Outcome]
-    ) -> bool:
-        """The cached latest stays until another takes its place, or the whole model is gone."""
-        latest = self._resolver.serving(name, None)
-        if not latest or latest.version != version or not latest.folder:
-            return False
-        return not _is_deletion(outcomes.get(None))
-
-    def _note(
-        self, name: str, outcomes: dict[Version, Outcome], changes: dict[Version, _Change]
-    ) -> None:
-        errors = [
-            outcome.error
-            for version, outcome in outcomes.items()
-            if isinstance(outcome, Refusal) and (version is None or not _is_deletion(outcome))
-        ]
-        errors += [change.failure.error() for change in changes.values() if change.failure]
-        if answer := next((o for o in outcomes.values() if isinstance(o, Resolution)), None):
-            self._resolver.note_answer(name, answer, next(iter(errors), None))
-        elif errors:
-            self._resolver.checks.note_failure(name, errors[0])
+        if isinstance(step.outcome, Revision):
+            await self._models.swap(state, step.version, step.outcome, asked_at)
+        elif snapshot := followed[step.version]:
+            self._models.withdraw(state, snapshot, asked_at)
 
 
-def _is_deletion(outcome: Outcome | None) -> bool:
-    return isinstance(outcome, Refusal) and isinstance(outcome.error, ModelNotFound)
+def _followed(state: ModelState, lookup: Lookup) -> policy.Serving:
+    """Without a version that was loaded while the source was being asked about the others."""
+    return {v: snapshot for v, snapshot in state.followed().items() if v in lookup.outcomes}
+
+
+def _first_error(state: ModelState, steps: list[Step], lookup: Lookup) -> ModelShelfError | None:
+    """Why the model does not serve what its source has. A deleted version is no error."""
+    for version, _, outcome in steps:
+        if isinstance(outcome, Refusal):
+            if version is None or not (outcome.is_deletion and lookup.versions):
+                return outcome.error
+            continue
+        tried = change.tried if (change := state.changes.get(version)) else ""
+        if failure := state.failures.last(outcome.digest) or state.failures.last(tried):
+            return failure.error()
+    return lookup.passed_over

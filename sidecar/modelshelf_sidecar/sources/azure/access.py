@@ -15,7 +15,8 @@ from azure.storage.blob import ContainerClient, generate_container_sas
 
 from ...contract.errors import BadRequest
 from ..http import client
-from ..http.connections import CONNECT_SECONDS, STALL_SECONDS
+from ..http.connections import CONNECT_SECONDS
+from ..retry import USUAL_RETRIES, Retries
 
 _SCOPE = "https://storage.azure.com/.default"
 _RENEWAL_SECONDS = 300
@@ -36,8 +37,9 @@ class _Tokens:
 
 
 class Session:
-    def __init__(self, container: str) -> None:
-        self.client, self._tokens = _client(container), None
+    def __init__(self, container: str, retries: Retries) -> None:
+        self._retries = retries
+        self.client, self._tokens = _client(container, retries), None
         self._key: str | None = getattr(self.client.credential, "account_key", None)
         base64.b64decode(self._key or "", validate=True)
         self._url, _, self._sas = self.client.url.partition("?")
@@ -51,7 +53,7 @@ class Session:
                     raise ClientAuthenticationError(str(error)) from None
                 self.identity, self.is_anonymous = "none: no credentials were found", True
             else:
-                self.client, self._tokens = _client(container, tokens), tokens
+                self.client, self._tokens = _client(container, retries, tokens), tokens
                 self.identity = "an Entra ID token, from DefaultAzureCredential"
 
     def request(self, key: str, address: str) -> client.Request:
@@ -67,19 +69,20 @@ class Session:
             )
         elif self._tokens:
             headers["Authorization"] = f"Bearer {self._tokens.get_token().token}"
-        return client.Request(f"{self._url}/{quote(key)}?{sas}".removesuffix("?"), address, headers)
+        url = f"{self._url}/{quote(key)}?{sas}".removesuffix("?")
+        return client.Request(url, address, headers, self._retries.stall_seconds)
 
 
 def endpoint(container: str) -> str:
     """The account's address. It looks for no credentials."""
-    return _client(container).url.partition("?")[0].rpartition("/")[0]
+    return _client(container, USUAL_RETRIES).url.partition("?")[0].rpartition("/")[0]
 
 
-def _client(container: str, tokens: _Tokens | None = None) -> ContainerClient:
+def _client(container: str, retries: Retries, tokens: _Tokens | None = None) -> ContainerClient:
     options: dict[str, Any] = {
         "retry_total": 0,
         "connection_timeout": CONNECT_SECONDS,
-        "read_timeout": STALL_SECONDS,
+        "read_timeout": retries.stall_seconds,
         # The library's own may be newer than Azurite knows, or a region.
         "api_version": "2021-08-06",
     }

@@ -21,6 +21,7 @@ from ..base import Checksum, Facts, File, Folder
 from ..bucket import Page, SignedIn
 from ..http import client
 from ..http.faults import changed, check_span, refusal, silence
+from ..retry import Retries
 from .access import Session, endpoint
 
 _PAGE_SIZE = 1000
@@ -29,10 +30,10 @@ _PAGE_SIZE = 1000
 class AzureContainer(SignedIn[Session]):
     """A file's tag is its ETag, and its MD5 if its uploader gave one."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, retries: Retries) -> None:
         self._endpoint = endpoint(name)
         identity = str(BucketLocation("az", name, endpoint=self._endpoint))
-        super().__init__(BucketLocation("az", name), identity)
+        super().__init__(BucketLocation("az", name), identity, retries)
 
     def get(self, file: File, start: int, end: int) -> Generator[memoryview, None, None]:
         address, etag = self.address(file.path), file.tag.partition(" ")[0]
@@ -74,7 +75,7 @@ class AzureContainer(SignedIn[Session]):
         )
 
     def _connect(self) -> Session:
-        return Session(self._name)
+        return Session(self._name, self.retries)
 
     def _is_outdated(self, access: Session) -> bool:
         return access.is_anonymous  # A token is renewed anyway, and the variables cannot change.

@@ -16,9 +16,8 @@ from urllib.request import getproxies, proxy_bypass
 from ...contract.errors import UpstreamError
 from ...contract.locations import escaped, origin_of
 from ...shared.bounded import BoundedDict
-from ..base import Interrupted
-from ..retry import TRIES
-from .connections import STALL_SECONDS, Answer, Connections, NoAnswer
+from ..retry import TRIES, Interrupted
+from .connections import Answer, Connections, NoAnswer
 from .faults import silence
 
 PIECE_BYTES = 512 << 10
@@ -37,8 +36,8 @@ _quiet_until: BoundedDict[tuple[str, str], float] = BoundedDict(1000)
 class Request(NamedTuple):
     url: str
     address: str  # for messages
-    credentials: Mapping[str, str] = {}  # headers that go to the url's own origin alone
-    stall_seconds: float = STALL_SECONDS
+    credentials: Mapping[str, str]  # headers that go to the url's own origin alone
+    stall_seconds: float
 
 
 class Reached(NamedTuple):

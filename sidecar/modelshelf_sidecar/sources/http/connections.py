@@ -21,10 +21,10 @@ from urllib.parse import unquote
 import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection, ProxyConfig
 
+from ..retry import USUAL_RETRIES
 from .dns import HostName
 
 CONNECT_SECONDS = 5
-STALL_SECONDS = 10
 
 _IDLE_SECONDS = 12  # S3 closes a connection that is idle for about 20.
 _MAX_IDLE = 192
@@ -118,7 +118,7 @@ class Connections:
         origin: str,
         tls: ssl.SSLContext | None,
         proxy: str | None,
-        stall_seconds: float = STALL_SECONDS,
+        stall_seconds: float = USUAL_RETRIES.stall_seconds,
     ) -> None:
         self._stall_seconds = stall_seconds
         self._origin, self._tls = urllib3.util.parse_url(origin), tls

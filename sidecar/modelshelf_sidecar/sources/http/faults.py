@@ -1,7 +1,8 @@
 """What a server's refusal or silence means, the same for every source."""
 
 from ...contract.errors import UpstreamDenied, UpstreamError
-from ..base import Changed, File, Interrupted
+from ..base import Changed, File
+from ..retry import Interrupted
 from .connections import Answer, NoAnswer
 
 

@@ -15,9 +15,9 @@ from ...contract.errors import BadRequest, InvalidModel, UpstreamDenied, Upstrea
 from ...contract.locations import HubLocation, WebLocation, origin_of, parse_location
 from ..base import MAX_FILES, File
 from ..http import client
-from ..http.connections import STALL_SECONDS, Answer
+from ..http.connections import Answer
 from ..http.faults import check_span, refusal
-from ..retry import retrying
+from ..retry import Retries
 from ..tally import count_listing
 
 T = TypeVar("T")
@@ -49,8 +49,8 @@ class _Entry(msgspec.Struct):
 class Repo:
     """A file's tag is the hash of its content."""
 
-    def __init__(self, location: HubLocation) -> None:
-        self._location = location
+    def __init__(self, location: HubLocation, retries: Retries) -> None:
+        self._location, self.retries = location, retries
         self.endpoint = _endpoint()
 
     def commit(self) -> str:
@@ -58,7 +58,7 @@ class Repo:
         if _COMMIT.fullmatch(revision := self._location.revision):
             return revision
         url = self._api(f"revision/{quote(revision, safe='')}")
-        return retrying(partial(self._json, url, _Info))[0].sha
+        return self.retries.run(partial(self._json, url, _Info))[0].sha
 
     def files(self, commit: str) -> list[File]:
         url: str | None = self._api(f"tree/{quote(commit, safe='')}?recursive=true")
@@ -66,7 +66,7 @@ class Repo:
         for _ in range(_MAX_PAGES):
             if not url or len(files) > MAX_FILES:
                 break
-            entries, url = retrying(partial(self._json, url, list[_Entry]))
+            entries, url = self.retries.run(partial(self._json, url, list[_Entry]))
             files += (self._file(entry, commit) for entry in entries if entry.type == "file")
         if url:
             raise InvalidModel(
@@ -94,7 +94,7 @@ class Repo:
             url,
             address,
             {"Authorization": f"Bearer {secret}"} if ours else {},
-            int(stall) if re.fullmatch("[1-9][0-9]{0,5}", stall) else STALL_SECONDS,
+            int(stall) if re.fullmatch("[1-9][0-9]{0,5}", stall) else self.retries.stall_seconds,
         )
 
     def _json(self, url: str, shape: type[T]) -> tuple[T, str | None]:

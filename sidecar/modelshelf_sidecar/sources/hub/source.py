@@ -9,6 +9,7 @@ from ...contract.locations import HubLocation
 from ..base import Checksum, Facts, File, Folder, RemoteSource
 from ..http import client
 from ..http.faults import Gone
+from ..retry import Retries
 from .api import Repo, token
 from .weights import one_set
 
@@ -17,10 +18,10 @@ class HubSource(RemoteSource):
     """It is only ever listed whole, so that all of a listing is of one commit."""
 
     has_versions = False
-    checks_first = True
+    verify_first = True
 
-    def __init__(self, location: HubLocation) -> None:
-        self._location, self._repo = location, Repo(location)
+    def __init__(self, location: HubLocation, retries: Retries) -> None:
+        self._location, self._repo = location, Repo(location, retries)
         self._listed: tuple[str, list[File]] = "", []
 
     def __str__(self) -> str:
@@ -33,6 +34,10 @@ class HubSource(RemoteSource):
     @property
     def host(self) -> str:
         return self._repo.endpoint
+
+    @property
+    def retries(self) -> Retries:
+        return self._repo.retries
 
     @property
     def if_missing(self) -> str:

@@ -21,7 +21,8 @@ from botocore.parsers import ResponseParserFactory
 from botocore.utils import get_environ_proxies
 
 from ...contract.errors import BadRequest
-from ..http.connections import CONNECT_SECONDS, STALL_SECONDS, Answer, Connections
+from ..http.connections import CONNECT_SECONDS, Answer, Connections
+from ..retry import Retries
 from .signing import Pattern
 
 if TYPE_CHECKING:
@@ -39,8 +40,10 @@ _AWS_DOMAINS = (".amazonaws.com", ".amazonaws.com.cn")
 class Access:
     """boto lists and signs. Bodies go through `Connections`, as boto costs too much per request."""
 
-    def __init__(self, bucket: str, session: botocore.session.Session, client: "S3Client") -> None:
-        self.client = client
+    def __init__(
+        self, bucket: str, session: botocore.session.Session, client: "S3Client", retries: Retries
+    ) -> None:
+        self.client, self._retries = client, retries
         self.credentials = _credentials(session)  # as they were at first
         self._bucket, self._session = bucket, session
         self._lock = threading.Lock()
@@ -56,7 +59,9 @@ class Access:
                 self._pattern = Pattern(self._presign, credentials and credentials.secret_key)
                 self._pattern_due = time.monotonic() + _PATTERN_SECONDS
             if not self._connections:
-                self._connections = _connections(self._pattern.origin, _ca_bundle(self._session))
+                self._connections = _connections(
+                    self._pattern.origin, _ca_bundle(self._session), self._retries.stall_seconds
+                )
         return self._connections.get(self._pattern.target(key), headers)
 
     @property
@@ -95,7 +100,7 @@ def configured_region() -> str | None:
     return os.environ.get("AWS_REGION") or _session().get_config_variable("region")
 
 
-def connect(bucket: str, endpoint: str | None, region: str | None) -> Access:
+def connect(bucket: str, endpoint: str | None, region: str | None, retries: Retries) -> Access:
     """Reads the settings and credentials anew. Without any, requests go unsigned."""
     session = _session()
     credentials = _credentials(session)
@@ -107,11 +112,11 @@ def connect(bucket: str, endpoint: str | None, region: str | None) -> Access:
         signature_version="s3v4" if credentials else UNSIGNED,
         retries={"total_max_attempts": 1},
         connect_timeout=CONNECT_SECONDS,
-        read_timeout=STALL_SECONDS,
+        read_timeout=retries.stall_seconds,
         max_pool_connections=CONNECTIONS,
         **options,
     )
-    return Access(bucket, session, _client(session, endpoint, region, config))
+    return Access(bucket, session, _client(session, endpoint, region, config), retries)
 
 
 @cache
@@ -154,7 +159,7 @@ def _ca_bundle(session: botocore.session.Session) -> str:
     return str(named or get_cert_path(True))
 
 
-def _connections(origin: str, ca_bundle: str) -> Connections:
+def _connections(origin: str, ca_bundle: str, stall_seconds: float) -> Connections:
     scheme = origin.partition(":")[0]
     proxy, context = get_environ_proxies(origin).get(scheme), None
     if scheme == "https" or (proxy or "").startswith("https"):
@@ -162,4 +167,4 @@ def _connections(origin: str, ca_bundle: str) -> Connections:
         context = urllib3.util.create_urllib3_context()
         context.load_verify_locations(ca_bundle)
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # As lenient as boto's listings are.
-    return Connections(origin, context, proxy)
+    return Connections(origin, context, proxy, stall_seconds)

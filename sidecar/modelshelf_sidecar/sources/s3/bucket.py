@@ -13,12 +13,12 @@ from botocore.utils import get_environ_proxies
 
 from ...contract.errors import UpstreamDenied, UpstreamError
 from ...contract.locations import BucketLocation, origin_of
-from ..base import Checksum, Facts, File, Folder, Interrupted
+from ..base import Checksum, Facts, File, Folder
 from ..bucket import Page, SignedIn
 from ..http.client import PIECE_BYTES, piece_size, range_header
 from ..http.connections import Answer, NoAnswer
 from ..http.faults import Silence, changed, check_span, refusal, silence
-from ..retry import retrying
+from ..retry import Interrupted, Retries
 from . import checksums
 from .access import Access, configured_region, connect, custom_endpoint
 
@@ -37,9 +37,9 @@ _NETWORK_FAULTS = (
 
 
 class S3Bucket(SignedIn[Access]):
-    def __init__(self, name: str, endpoint: str | None) -> None:
+    def __init__(self, name: str, endpoint: str | None, retries: Retries) -> None:
         identity = str(BucketLocation("s3", name, endpoint=custom_endpoint(endpoint)))
-        super().__init__(BucketLocation("s3", name, endpoint=endpoint), identity)
+        super().__init__(BucketLocation("s3", name, endpoint=endpoint), identity, retries)
         self._own_tls = (custom_endpoint(endpoint) or "").startswith("https:")
         self._region: str | None = None
         self._anonymous = False
@@ -71,7 +71,7 @@ class S3Bucket(SignedIn[Access]):
 
     def checksum(self, file: File) -> Checksum | None:
         def describe(**options: Any) -> Mapping[str, Any]:
-            found = retrying(partial(self._describe, file.path, **options))
+            found = self.retries.run(partial(self._describe, file.path, **options))
             if _unquoted(found.get("ETag", "")) != file.tag:
                 raise changed(self.address(file.path))
             return found
@@ -150,7 +150,7 @@ class S3Bucket(SignedIn[Access]):
             raise
 
     def _connect(self) -> Access:
-        access = connect(self._name, self._location.endpoint, self._region)
+        access = connect(self._name, self._location.endpoint, self._region, self.retries)
         self._anonymous = access.credentials is None
         return access
 

@@ -16,7 +16,6 @@ from ...checksums.declared import is_list_of_sums
 from ...contract.errors import InvalidModel, ModelNotFound, ModelShelfError
 from ...contract.names import version_number
 from ...sources.base import File
-from ...sources.retry import start_of
 from .report import Finding, ModelFound, VersionFound, finding
 
 MAX_VERSIONS = 20  # the highest, and the one that LATEST names
@@ -70,7 +69,7 @@ class Examiner:
             smallest = min((f for f in latest.files if f.size), key=lambda f: f.size, default=None)
             try:
                 if smallest:
-                    start_of(latest.root, smallest, 1)
+                    latest.root.read_start(smallest, 1)
             except ModelShelfError as error:
                 yield error
         yield from _misplaced(latest, self.name_depth)
@@ -115,7 +114,7 @@ def _check(revision: Revision) -> None:
     with TemporaryDirectory() as folder:
         for path in (small := pointers + formats.indexes(own)):
             Path(folder, path).parent.mkdir(parents=True, exist_ok=True)
-            content = start_of(revision.root, own[path], formats.MAX_HEADER_BYTES + 1)
+            content = revision.root.read_start(own[path], formats.MAX_HEADER_BYTES + 1)
             Path(folder, path).write_bytes(content)
         try:
             formats.check_contents(Path(folder), own, only=small)
@@ -131,7 +130,7 @@ def _pointers(revision: Revision) -> Iterator[InvalidModel]:
 
 
 def _is_pointer(revision: Revision, file: File) -> bool:
-    return file.size in _POINTER_BYTES and formats.is_pointer(start_of(revision.root, file, 64))
+    return file.size in _POINTER_BYTES and formats.is_pointer(revision.root.read_start(file, 64))
 
 
 def _misplaced(revision: Revision, name_depth: int) -> Iterator[InvalidModel | str]:

@@ -2,10 +2,11 @@
 
 import random
 from collections import OrderedDict
+from collections.abc import Callable, Iterable
 from math import inf
 from typing import NamedTuple
 
-from ...shared.bounded import BoundedDict
+from ..shared.bounded import BoundedDict
 
 _RECENTLY_USED = 1000
 _USE_SECONDS = 0.1
@@ -16,15 +17,14 @@ class _Wait(NamedTuple):
     until: float
 
 
-class Rota:
+class PollQueue:
+    """The models on one host."""
+
     def __init__(self, interval: float) -> None:
         self._interval = interval
         self._waits: OrderedDict[str, _Wait] = OrderedDict()  # the longest first
         self._used: BoundedDict[str, float] = BoundedDict(_RECENTLY_USED)
         self._favour_used = False
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._waits
 
     @property
     def oldest_check(self) -> float | None:
@@ -33,18 +33,22 @@ class Rota:
     def last_check(self, name: str) -> float:
         return self._waits[name].since
 
-    def note_check(self, name: str, now: float) -> None:
+    def add(self, name: str, now: float) -> None:
+        if name not in self._waits:
+            self.record_check(name, now)
+
+    def remove(self, name: str) -> None:
+        self._waits.pop(name, None)
+
+    def record_check(self, name: str, now: float) -> None:
         # Jitter keeps machines that started together from asking together.
         self._waits[name] = _Wait(now, now + self._interval * random.uniform(0.8, 1))
         self._waits.move_to_end(name)
 
-    def note_use(self, name: str, now: float) -> None:
+    def record_use(self, name: str, now: float) -> None:
         if now - self._used.get(name, -inf) > _USE_SECONDS:  # Every hit comes by here.
             self._used[name] = now
             self._used.move_to_end(name)
-
-    def drop(self, name: str) -> None:
-        self._waits.pop(name, None)
 
     def seconds_to_next(self, now: float) -> float:
         return next((wait.until - now for wait in self._waits.values()), self._interval)
@@ -61,5 +65,18 @@ class Rota:
         def urgency(name: str) -> float:
             return (now - self._waits[name].since) / (now - self._used[name] + self._interval)
 
-        due = (name for name in self._used if name in self and self._waits[name].until <= now)
+        due = (n for n in self._used if n in self._waits and self._waits[n].until <= now)
         return max(due, key=urgency, default=longest)
+
+
+class PollSchedule:
+    """A queue for each host, so that a stalled host holds up no other's models."""
+
+    def __init__(
+        self, interval: float, hosts: Iterable[str], host_of: Callable[[str], str]
+    ) -> None:
+        self.queues = {host: PollQueue(interval) for host in hosts}
+        self._host_of = host_of
+
+    def queue_of(self, name: str) -> PollQueue:
+        return self.queues[self._host_of(name)]

@@ -1,0 +1,120 @@
+"""The rules for updates: from what serves and what the source has, to what is to be done.
+
+Nothing here does I/O, reads a clock or changes any state.
+"""
+
+from collections.abc import Iterator, Mapping
+from enum import Enum, auto
+from typing import NamedTuple
+
+from ...catalog.lookup import Outcome, Refusal, Version
+from ...catalog.revision import Revision
+from ...store.snapshot import Snapshot
+from ..model_state import Change
+
+Serving = Mapping[Version, Snapshot | None]  # the versions that are followed
+Found = Mapping[Version, Outcome]
+
+
+class Action(Enum):
+    KEEP = auto()  # The source has what serves.
+    WAIT = auto()  # It has something else, and what serves stays for now.
+    ADOPT = auto()
+    WITHDRAW = auto()
+
+
+class Step(NamedTuple):
+    version: Version
+    action: Action
+    outcome: Outcome
+
+
+def after_refresh(serving: Serving, found: Found) -> list[Step]:
+    """Someone has said that the source is ready, so what it has is taken at once."""
+    return [Step(version, _action(version, serving, found), found[version]) for version in serving]
+
+
+def after_poll(serving: Serving, seen_before: Mapping[Version, Change], found: Found) -> list[Step]:
+    """An upload may be under way, so a change counts only when two polls in a row have seen it."""
+    seen_now = changes(serving, seen_before, found)
+    return list(_poll_steps(serving, seen_before, seen_now, found))
+
+
+def changes(
+    serving: Serving, seen_before: Mapping[Version, Change], found: Found
+) -> dict[Version, Change]:
+    """What the next poll is to compare with. A change that has stood still stays as it was."""
+    seen = {}
+    for version, snapshot in serving.items():
+        if not _serves(snapshot, found[version]):
+            before, now = seen_before.get(version), _change(snapshot, found[version])
+            seen[version] = before if before and before.fingerprint == now.fingerprint else now
+    return seen
+
+
+def versions_to_look_up(serving: Serving, seen_before: Mapping[Version, Change]) -> set[Version]:
+    """Also the one that the last poll saw as the latest, in case a newer one has passed it."""
+    latest = seen_before.get(None)
+    return {*serving, latest.version} if latest else {*serving}
+
+
+def _poll_steps(
+    serving: Serving,
+    before: Mapping[Version, Change],
+    now: Mapping[Version, Change],
+    found: Found,
+) -> Iterator[Step]:
+    for step in after_refresh(serving, found):
+        if now.get(step.version) == before.get(step.version) or step.action is Action.KEEP:
+            yield step
+        elif step.version is None and (passed := _passed_latest(serving[None], before, found)):
+            yield Step(None, Action.ADOPT, passed)
+        else:
+            yield step._replace(action=Action.WAIT)
+
+
+def _action(version: Version, serving: Serving, found: Found) -> Action:
+    snapshot, outcome = serving[version], found[version]
+    if _serves(snapshot, outcome):
+        return Action.KEEP
+    if version is not None and _stays_as_latest(snapshot, serving, found):
+        return Action.WAIT
+    if isinstance(outcome, Revision):
+        return Action.ADOPT
+    if version is None or snapshot is None:
+        return Action.WAIT
+    # A cached copy outlasts a flawed upload, but a local model may be that very upload.
+    is_lost = outcome.is_deletion or snapshot.path == outcome.local_path
+    return Action.WITHDRAW if is_lost else Action.WAIT
+
+
+def _serves(snapshot: Snapshot | None, outcome: Outcome) -> bool:
+    return snapshot is not None and isinstance(outcome, Revision) and outcome.is_in(snapshot)
+
+
+def _stays_as_latest(snapshot: Snapshot | None, serving: Serving, found: Found) -> bool:
+    """The cached latest stays until another takes its place, or the whole model is gone."""
+    if not snapshot or snapshot is not serving.get(None) or not snapshot.folder:
+        return False
+    return not (isinstance(latest := found[None], Refusal) and latest.is_deletion)
+
+
+def _change(snapshot: Snapshot | None, outcome: Outcome) -> Change:
+    if isinstance(outcome, Refusal):
+        return Change(str(outcome.error))
+    # A log that grows beside the versions must not keep another version from standing still.
+    is_same_version = snapshot and snapshot.version == outcome.version
+    return Change(outcome.digest if is_same_version else outcome.own_digest, outcome.version)
+
+
+def _passed_latest(
+    old: Snapshot | None, before: Mapping[Version, Change], found: Found
+) -> Revision | None:
+    """Where versions come faster than polls, the last poll's latest is what has stood still."""
+    if not (old and (change := before.get(None))):
+        return None
+    passed, newest = found[change.version], found[None]
+    if not (isinstance(passed, Revision) and isinstance(newest, Revision)):
+        return None
+    is_on_the_way = old.version < passed.version < newest.version
+    return passed if is_on_the_way and passed.own_digest == change.fingerprint else None
