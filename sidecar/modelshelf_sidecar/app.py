@@ -32,7 +32,7 @@ from .shared.http_server.listening import listen
 from .sources import open_source
 from .status.metrics import Metrics
 from .status.models import ModelStatuses
-from .status.page_data import Page
+from .status.page_data import LivePage
 from .store.folder import CacheFolder
 from .store.volume import explained_disk_errors
 from .web.app import make_server
@@ -90,7 +90,7 @@ async def _serve(
         trace = TraceRecorder(settings.trace) if settings.trace else None
         shelf = Shelf(folder, catalog, polling, timing, trace)
         statuses = ModelStatuses(shelf)
-        page = Page(shelf, statuses, str(settings.models or ""))
+        page = LivePage(shelf, statuses, str(settings.models or ""))
         service = Service(shelf, statuses, Metrics(shelf), page)
         log.addHandler(page.tail)
         # Listening comes first, so that a request during the start waits instead of failing.

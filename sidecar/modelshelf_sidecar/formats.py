@@ -112,7 +112,7 @@ def _implied_files(paths: Collection[str]) -> Iterator[str]:
 
 
 def indexes(paths: Collection[str]) -> list[str]:
-    """The files that are no weights, and say what else there must be."""
+    """The index and settings files, whose contents name the other files that there must be."""
     lacks_weights = "config.json" in paths and all(map(_NO_WEIGHTS.fullmatch, paths))
     return [path for path in paths if _is_index(path, paths)] + ["config.json"] * lacks_weights
 
@@ -124,7 +124,7 @@ def _is_index(path: str, paths: Collection[str]) -> bool:
 
 
 def _has_safetensors(paths: Collection[str]) -> bool:
-    """They are loaded in place of .bin weights, which people then leave out in part."""
+    """Safetensors are loaded in place of .bin weights, so missing .bin files do not matter."""
     return any(path.endswith(".safetensors") for path in paths)
 
 

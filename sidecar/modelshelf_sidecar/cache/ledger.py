@@ -81,7 +81,7 @@ class Ledger:
             leaving.update(self._claims[owner].keys())
             short -= sum(frees(owner).values())
 
-        # An owner whose files all stay, for others or for the newcomer, would go for nothing.
+        # An owner whose files all stay, since others share them, would go for nothing.
         spared = set()
         for owner in reversed(chosen):
             claim = self._claims[owner]

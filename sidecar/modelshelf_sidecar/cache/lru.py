@@ -1,4 +1,4 @@
-"""The order in which snapshots give way. Sizes and holds are not its business."""
+"""The order in which snapshots are evicted. It knows nothing of sizes or holds."""
 
 from collections import OrderedDict
 from collections.abc import Iterator

@@ -10,7 +10,7 @@ from ..base import threads
 from ..contract.errors import BadRequest, InvalidModel, ModelNotFound, ModelShelfError
 from ..sources.base import Changed, RootMissing, Source
 from ..store.volume import explained
-from .choice import admitted, check_complete, check_servable
+from .choice import check_complete, check_servable, with_wanted_files
 from .lookup import Lookup, Outcome, Refusal, Version
 from .names import find_at, find_in_repository, list_names, names_in_folder
 from .revision import Revision
@@ -141,7 +141,7 @@ class Catalog:
         try:
             for listed in layout.candidates(version):
                 revision = _or_refusal(
-                    partial(admitted, listed, self._selection(name), self._ready_file)
+                    partial(with_wanted_files, listed, self._selection(name), self._ready_file)
                 )
                 if isinstance(revision, Refusal):
                     flaws.append(_flawed(listed, revision.error))

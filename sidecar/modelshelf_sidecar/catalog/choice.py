@@ -14,8 +14,8 @@ _CONFIG_BYTES = 1 << 20
 _SETTINGS_FILES = {"latest", "config.pbtxt"}
 
 
-def admitted(revision: Revision, selection: Selection, ready_file: str | None) -> Revision:
-    """With the files that are wanted. For a lone archive, the patterns are about what it holds."""
+def with_wanted_files(revision: Revision, selection: Selection, ready_file: str | None) -> Revision:
+    """Applies `include` and `exclude`. For a lone archive they apply later, to what it holds."""
     is_uploaded_in_steps = revision.source.has_versions and not revision.is_one_file
     if ready_file and is_uploaded_in_steps and ready_file not in revision.own_paths:
         raise revision.incomplete(f"{ready_file!r} is missing")

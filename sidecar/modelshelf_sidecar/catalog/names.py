@@ -122,7 +122,7 @@ def is_a_model(sample: list[File | Folder]) -> bool:
 
 def _notice(repository: Source, sample: list[File | Folder]) -> str | None:
     files, folders = split(sample)
-    # No more than hints: a team may well name its models by number.
+    # These only lead to a notice, since a team may well name its models by number.
     if folders:
         suspect = all(version_number(folder) is not None for folder in folders)
     else:

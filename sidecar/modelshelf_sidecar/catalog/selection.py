@@ -20,7 +20,7 @@ class Selection:
         return bool(self.include or self.exclude)
 
     def key(self, source_key: str) -> str:
-        """Other patterns make another model of the same source."""
+        """The model's key. The same source with other patterns is another model."""
         return f"{source_key}#{digest(self.include, self.exclude)}" if self else source_key
 
     def includes(self, path: str) -> bool:

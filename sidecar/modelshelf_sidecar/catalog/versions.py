@@ -165,7 +165,7 @@ def _without_folder_markers(files: list[File]) -> tuple[File, ...]:
 
 
 def is_dotted(folder: str) -> bool:
-    """Meant as a version, like 1.0, but none."""
+    """Whether the name looks meant as a version, like 1.0, although it is none."""
     return bool(_DOTTED.fullmatch(folder))
 
 

@@ -17,7 +17,7 @@ MAX_BYTES = 32 << 20
 
 _SUMS = re.compile(r"sha256sums?(\.txt)?", re.IGNORECASE)
 _CONFIG = "config.pbtxt"
-_PASSING = re.compile(r"(^|/)(\.|__pycache__/)")  # what tools leave, and uploads often leave out
+_TOOL_FILES = re.compile(r"(^|/)(\.|__pycache__/)")  # Uploads often leave these out.
 
 
 class Claim(NamedTuple):
@@ -53,7 +53,7 @@ def origins(paths: Collection[str], entry: str) -> list[str]:
 
 
 def claims(contents: Contents) -> list[Claim]:
-    """Those about this revision. Raises if one is about a file that it should have, and lacks."""
+    """The checksums of this revision's files. Raises if a file that they list is missing."""
     found = _all_claims(contents)
     for claim in found:
         if claim.path not in contents.paths and not _is_elsewhere(claim.path, contents):
@@ -65,7 +65,7 @@ def claims(contents: Contents) -> list[Claim]:
 
 
 def claims_at_hand(contents: Contents) -> list[Claim]:
-    """Where it is not known what else there is: in a snapshot, or beside a closed archive."""
+    """The checksums of just the files that are here, as in a snapshot or beside an archive."""
     with suppress(InvalidModel):
         return [claim for claim in _all_claims(contents) if claim.path in contents.paths]
     return []
@@ -82,7 +82,7 @@ def check(claim: Claim, contents: Contents) -> None:
 
 def _all_claims(contents: Contents) -> list[Claim]:
     found = (c for at in origins(contents.paths, contents.entry) for c in _claims_in(at, contents))
-    # A list may name itself, its draft or its last signature, which were there as it was made.
+    # `sha256sum *` also lists the list itself, and any draft or signature of it.
     return [c for c in dict.fromkeys(found) if not f"{c.path}.".startswith(f"{c.origin}.")]
 
 
@@ -137,7 +137,7 @@ def _is_elsewhere(path: str, contents: Contents) -> bool:
         return False
     other_version = _in_version(path) and contents.entry not in ("", top)
     left_out = top in contents.left_out or path in contents.left_out
-    return bool(other_version or left_out or _PASSING.search(path))
+    return bool(other_version or left_out or _TOOL_FILES.search(path))
 
 
 def _text(path: Path) -> str:

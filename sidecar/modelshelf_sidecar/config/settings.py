@@ -66,7 +66,7 @@ def read_settings(
 
 
 def read_and_start_log(flags: Mapping[str, Any], options: Iterable[Option]) -> dict[str, Any]:
-    """Reading the settings can log, and they say how."""
+    """The log starts first, since reading can warn, and then takes the format that was read."""
     write_to_stderr(one_setting("log_format", flags, os.environ) or "plain")
     given = read_settings(flags, os.environ, options)
     write_to_stderr(given.get("log_format", "plain"))
@@ -99,7 +99,7 @@ def one_setting(
 
 
 def _warn_of_typos(environ: Mapping[str, str]) -> None:
-    """No more than a warning: Kubernetes sets such variables for a Service named modelshelf."""
+    """Only a warning, since Kubernetes sets such variables for a Service named modelshelf."""
     for variable in environ:
         key = variable.lower().removeprefix("modelshelf_")
         if key != variable.lower() and variable not in (o.variable for o in _BY_KEY.values()):

@@ -185,7 +185,7 @@ class Stats(TypedDict):
 
 
 class Setback(TypedDict):
-    """Why a predictor lacks a revision. That is null if the sidecar gave it none."""
+    """Why a predictor failed to load. `revision` is null if the sidecar gave it none."""
 
     revision: str | None
     code: str

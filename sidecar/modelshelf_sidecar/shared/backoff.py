@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, Self, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from ..contract.errors import ModelShelfError
 from .bounded import BoundedDict
@@ -35,21 +35,6 @@ class Failure:
     message: str
     pause: float
     until: float
-
-    @classmethod
-    def of(
-        cls,
-        error: ModelShelfError,
-        earlier: "Failure | None",
-        growth: float = 2,
-        longest: float = 60,
-    ) -> Self:
-        pause = Backoff(1, growth, longest).after(earlier.pause if earlier else None)
-        return cls(type(error), str(error), pause, time.monotonic() + pause)
-
-    @property
-    def is_fresh(self) -> bool:
-        return time.monotonic() < self.until
 
     def error(self) -> ModelShelfError:
         return self.kind(self.message)

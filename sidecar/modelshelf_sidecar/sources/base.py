@@ -70,7 +70,7 @@ class Source(ABC):
     A folder that does not exist lists as empty. `str()` gives its address, for messages.
     """
 
-    has_versions = True  # Else all that it lists is one model, whatever its folders are called.
+    has_versions = True  # If False, all that it lists is one model, whatever its folders' names.
 
     @property
     @abstractmethod
@@ -155,9 +155,9 @@ class RemoteSource(Source):
         """Equal for two files only when their bytes are known to be equal."""
 
     def listed_checksum(self, file: File) -> Checksum | None:
-        """What the listing itself suggests. It takes no request."""
+        """The checksum that the listing itself gives or suggests. This makes no request."""
         return None
 
     def checksum(self, file: File) -> Checksum | None:
-        """The best that the store has for a listed file."""
+        """The best checksum that the store has for a listed file. This may make requests."""
         return self.listed_checksum(file)

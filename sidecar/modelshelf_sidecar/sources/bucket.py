@@ -91,7 +91,7 @@ class Bucket(ABC):
     def _head(self, key: str) -> File | None: ...
 
     def _content_hash(self, file: File) -> str | None:
-        """If the tag has one that the store worked out itself."""
+        """A hash of the content, if the tag has one that the store worked out itself."""
         return None
 
 
@@ -124,7 +124,7 @@ class SignedIn(Bucket, Generic[A]):
                 return send(self._connected())
 
     def _is_outdated(self, access: A) -> bool:
-        """Whether a new look may find other credentials."""
+        """Whether looking for credentials again may find others."""
         return True
 
     def _connected(self) -> A:

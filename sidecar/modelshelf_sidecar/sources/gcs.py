@@ -1,4 +1,4 @@
-"""Google Cloud Storage. Google's library signs in and lists, and `web` reads."""
+"""Google Cloud Storage. Google's library signs in and lists, and our client reads."""
 
 import base64
 import os
@@ -34,7 +34,7 @@ class _Session:
     def __init__(self, emulator: str | None, stall_seconds: float) -> None:
         self.one_try = {"timeout": (CONNECT_SECONDS, stall_seconds), "retry": None}
         self._stall_seconds = stall_seconds
-        # Else the library asks about the bucket itself for its traces, which a reader may not.
+        # For its traces the library would ask about the bucket, which read access does not allow.
         os.environ.setdefault("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
         self.credentials = _credentials(emulator)
         self.is_anonymous = isinstance(self.credentials, AnonymousCredentials)
@@ -142,7 +142,7 @@ class GcsBucket(SignedIn[_Session]):
         except (requests.RequestException, TransportError) as error:
             raise silence(what, self.identity, error) from None
         except GoogleAuthError as error:
-            if self._access and self._access.is_anonymous:  # On a 401 it tries to renew even those.
+            if self._access and self._access.is_anonymous:  # The library tries to renew even those.
                 raise self._refusal(verb, key, 401) from None
             raise UpstreamDenied(
                 f"{what}: {error.args[0]!s:.300}; check GOOGLE_APPLICATION_CREDENTIALS, "

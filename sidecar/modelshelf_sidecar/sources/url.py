@@ -135,7 +135,7 @@ class UrlSource(RemoteSource):
         return File(name, size, tag, Access.RANGES if in_ranges else Access.WHOLE)
 
     def _name(self, answer: Answer, reached: str) -> str:
-        """Its suffix tells the format, and a download link may have none of its own."""
+        """A name with a model's suffix if one can be found, since that tells the format."""
         disposition = Message()
         disposition["Content-Disposition"] = answer.headers.get("content-disposition", "")
         paths = unquote(self.location.path), disposition.get_filename(""), urlsplit(reached).path
@@ -166,7 +166,7 @@ def _validator(answer: Answer) -> str:
 
 
 def _size(answer: Answer) -> int | None:
-    """Of the whole file."""
+    """The size of the whole file, also where the answer is a range of it."""
     field = "content-range" if answer.status == 206 else "content-length"
     size = answer.headers.get(field, "").rpartition("/")[2]
     return int(size) if re.fullmatch(r"[0-9]{1,18}", size) else None

@@ -58,7 +58,7 @@ class PageData(TypedDict):
     events: list[Line]
 
 
-class Page:
+class LivePage:
     def __init__(self, shelf: Shelf, statuses: ModelStatuses, source: str) -> None:
         self.history, self.tail = History(shelf.counters), Tail()
         self._shelf, self._statuses, self._source = shelf, statuses, source

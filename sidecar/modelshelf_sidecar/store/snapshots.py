@@ -90,7 +90,7 @@ def is_locked(folder: Path) -> bool:
 
 
 def retire(cache: CacheFolder, folder: Path) -> bool:
-    """Moves it out of sight, unless a process holds it. A holder that comes late sees it gone."""
+    """Moves it to staging, unless a process holds it. A holder that comes late finds it gone."""
     with _try_lock(folder) as is_ours, suppress(FileNotFoundError):
         if is_ours:
             os.rename(folder, cache.staging / folder.name)

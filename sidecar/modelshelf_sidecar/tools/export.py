@@ -115,7 +115,7 @@ def _deliver(root: Path, paths: list[str], to: Path, scratch: CacheFolder, is_ou
                 target.mkdir(exist_ok=True)
                 continue
             status, staged = source.stat(), scratch.staging / ("0" * ID_LENGTH)
-            if is_ours and status.st_ino not in moved:  # Twins must not stay one file.
+            if is_ours and status.st_ino not in moved:  # Equal files share one in the cache.
                 moved.add(status.st_ino)
                 os.link(source, staged)
             else:

@@ -15,7 +15,7 @@ from ..service.shelf import Shelf
 from ..status import totals
 from ..status.metrics import Metrics
 from ..status.models import ModelStatuses
-from ..status.page_data import Group, Page, PageData
+from ..status.page_data import Group, LivePage, PageData
 from . import page
 
 MAX_SECONDS = 366 * 24 * 3600
@@ -96,7 +96,7 @@ class Service:
     shelf: Shelf
     statuses: ModelStatuses
     metrics: Metrics
-    page: Page
+    page: LivePage
     ready: bool = False
 
 

@@ -94,7 +94,7 @@ class _Tree:
             raise _too_many()
 
     def walk(self, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, Member | None]]:
-        """Inside the wrapper: the files, and with None the empty folders and unwanted bad links."""
+        """Each path below the top folder. None marks an empty folder, or an unwanted bad link."""
         if both := self._children.keys() & {*self._files, *self._links}:
             raise InvalidModel(f"it has entries below {min(both)!r:.200}, which is no folder")
         pending: list[tuple[str, str, frozenset[str]]] = [
@@ -121,7 +121,7 @@ class _Tree:
                         yield path, None
 
     def _wrapper(self) -> str:
-        """The one folder that holds all, or else the top."""
+        """The one folder that holds everything else, or "" if there is none."""
         top = self._children[""] - _PART_OF_A_FORMAT
         return min(top) if len(self._children[""]) == 1 and top & self._children.keys() else ""
 

@@ -38,7 +38,7 @@ class Entry(NamedTuple):
 
 
 def entries(file: IO[bytes]) -> Iterator[Entry]:
-    """By its first bytes, since a server may have inflated a .tar.gz on the way."""
+    """It tells the format by the first bytes, since a server may have inflated a .tar.gz."""
     file.seek(0)
     check_not_pointer("it", start := file.read(64))
     file.seek(0)

@@ -1,4 +1,4 @@
-"""What the sidecar and the gateway do alike as HTTP servers."""
+"""Listening on an address, and reading a request's body within a limit."""
 
 import os
 import socket
@@ -10,8 +10,6 @@ from aiohttp import web
 from ...contract.addresses import Address, TcpAddress, UnixAddress
 from ...contract.errors import BadRequest
 from ...contract.owner import unlink_if_same
-
-EXTRA_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 _GOODBYE_SECONDS = 2
 

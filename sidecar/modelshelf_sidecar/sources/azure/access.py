@@ -83,7 +83,7 @@ def _client(container: str, retries: Retries, tokens: _Tokens | None = None) -> 
         "retry_total": 0,
         "connection_timeout": CONNECT_SECONDS,
         "read_timeout": retries.stall_seconds,
-        # The library's own may be newer than Azurite knows, or a region.
+        # The library's default may be too new for Azurite, or for some regions.
         "api_version": "2021-08-06",
     }
     account, url = _setting("ACCOUNT", "ACCOUNT_NAME"), _setting("SERVICE_ENDPOINT", "ENDPOINT")

@@ -1,4 +1,4 @@
-"""A container of blobs. Microsoft's library signs in and lists, and `web` reads."""
+"""A container of blobs. Microsoft's library signs in and lists, and our client reads."""
 
 import binascii
 import re
@@ -106,7 +106,7 @@ class AzureContainer(SignedIn[Session]):
 
     def _refusal(self, verb: str, key: str, status: int, code: str) -> UpstreamError:
         anonymous = self._access and self._access.is_anonymous
-        # A private container looks like none to a stranger.
+        # Without credentials, a private container looks as if it did not exist.
         hidden = anonymous and code in ("ResourceNotFound", "PublicAccessNotPermitted")
         return refusal(
             f"cannot {verb} {self.address(key)}: Azure answered {status} {code:.64}".rstrip(),

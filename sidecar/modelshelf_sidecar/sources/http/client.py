@@ -47,8 +47,8 @@ class Reached(NamedTuple):
 
 @contextmanager
 def get(request: Request, headers: Mapping[str, str], shortcut: bool = False) -> Iterator[Reached]:
-    """One try. With `shortcut` it goes where the last one led, as each range of a file may."""
-    # Without one it finds out anew where the address leads, and the ranges must follow.
+    """One try. With `shortcut` it skips the redirects that the last request has followed."""
+    # A request without `shortcut` follows them anew, and so ends what was remembered.
     url, until = (_shortcuts.get if shortcut else _shortcuts.pop)(request.url, ("", 0))
     url = url if shortcut and time.monotonic() < until else request.url
     try:
@@ -79,7 +79,7 @@ def range_header(start: int, end: int) -> dict[str, str]:
 
 
 def piece_size(file_size: int) -> int:
-    """Many more small files are read at once, each in a buffer."""
+    """Small files get a smaller buffer, since many more of them are read at once."""
     return PIECE_BYTES if file_size > 4 * PIECE_BYTES else PIECE_BYTES // 4
 
 
@@ -136,7 +136,7 @@ def _limited(request: Request, origin: str, seconds: float) -> UpstreamError:
 
 
 def _rest(answer: Answer) -> float:
-    """The seconds that it asks for."""
+    """The seconds for which a server that limits our rate asks us to wait."""
     spent = re.search(r"\br=0;\s*t=(\d{1,9})", answer.headers.get("ratelimit", ""))
     after = re.fullmatch(r"(\d{1,9})", answer.headers.get("retry-after", ""))
     return int(found[1]) if (found := spent or after) else 0

@@ -55,7 +55,7 @@ class Answer:
         self.keeps_open = version == "HTTP/1.1" and not closing
 
     def body(self, piece_size: int) -> Generator[memoryview, None, None]:
-        """A piece is overwritten by the next. What came before a fault is given before it."""
+        """Each piece is overwritten by the next. What came before a fault is yielded first."""
         if "chunked" in self.headers.get("transfer-encoding", "").lower():
             while size := _number(self._until(b"\r\n").partition(b";")[0].decode("latin-1"), 16):
                 yield from self._pieces(size, piece_size)
@@ -160,7 +160,7 @@ class Connections:
                 link.close()
 
     def drop_idle(self, seconds: float = 0) -> None:
-        """Those that have been idle for so long."""
+        """Closes the connections that have been idle for that long."""
         try:
             while self._idle[0][0] <= time.monotonic() - seconds:
                 self._idle.popleft()[1].close()

@@ -7,7 +7,7 @@ from .connections import Answer, NoAnswer
 
 
 class Gone(Changed):
-    """404: the file, or all that it was in."""
+    """A 404: the file is not there, or its bucket or repo is not."""
 
 
 class Silence(Interrupted):

@@ -146,7 +146,7 @@ class Repo:
 
 
 def token() -> tuple[str, str]:
-    """And where it is from. Read at each request, so that a new one needs no restart."""
+    """The token, and where it is from. It is read each time, so a new one needs no restart."""
     cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     home = os.environ.get("HF_HOME") or f"{cache}/huggingface"
     found, origin = os.environ.get("HF_TOKEN", "").strip(), "HF_TOKEN"

@@ -31,7 +31,7 @@ _WHOLE_MODEL = re.compile(r"model|pytorch_model|consolidated|checkpoint|weights"
 
 
 def one_set(paths: list[str]) -> list[str]:
-    """And all the files that are not weights."""
+    """The paths of the best set of weights, and of all the files that are not weights."""
     paths = [path for path in paths if not _TRAINING.fullmatch(path)]
     if any(_family(path) and not _EXPORTS.fullmatch(path) for path in paths):
         paths = [path for path in paths if not _EXPORTS.fullmatch(path)]
@@ -79,7 +79,7 @@ def _stem(path: str) -> str:
 
 
 def _without_copies(files: list[str]) -> list[str]:
-    """Of one folder and family."""
+    """The choice among the weights of one folder that are of one family."""
     names = {path: _SHARD.sub("", path.lower()) for path in files}
     known, stems = set(names.values()), set(map(_stem, files))
 

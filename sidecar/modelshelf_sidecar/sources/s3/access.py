@@ -37,7 +37,7 @@ _PARSERS = "response_parser_factory"
 _AWS_DOMAINS = (".amazonaws.com", ".amazonaws.com.cn")
 
 
-class Access:
+class S3Session:
     """boto lists and signs. Bodies go through `Connections`, as boto costs too much per request."""
 
     def __init__(
@@ -66,7 +66,7 @@ class Access:
 
     @property
     def is_near(self) -> bool:
-        """Whether the store has answered as only one in the same rack does."""
+        """Whether the store has answered so quickly that it must be on the same network."""
         return bool(self._connections and self._connections.quickest_answer < _NEAR_SECONDS)
 
     @property
@@ -100,7 +100,7 @@ def configured_region() -> str | None:
     return os.environ.get("AWS_REGION") or _session().get_config_variable("region")
 
 
-def connect(bucket: str, endpoint: str | None, region: str | None, retries: Retries) -> Access:
+def connect(bucket: str, endpoint: str | None, region: str | None, retries: Retries) -> S3Session:
     """Reads the settings and credentials anew. Without any, requests go unsigned."""
     session = _session()
     credentials = _credentials(session)
@@ -116,7 +116,7 @@ def connect(bucket: str, endpoint: str | None, region: str | None, retries: Retr
         max_pool_connections=CONNECTIONS,
         **options,
     )
-    return Access(bucket, session, _client(session, endpoint, region, config), retries)
+    return S3Session(bucket, session, _client(session, endpoint, region, config), retries)
 
 
 @cache
@@ -141,7 +141,7 @@ def _client(
 ) -> "S3Client":
     # The AWS CLI and the other SDKs read AWS_REGION, and boto does not.
     region = region or os.environ.get("AWS_REGION") or None
-    # We read no time in a listing, and parsing them is half its cost. Credentials do need theirs.
+    # Parsing times is half of a listing's cost, and we use none. Credentials do need theirs.
     usual, hasty = session.get_component(_PARSERS), ResponseParserFactory()
     hasty.set_parser_defaults(timestamp_parser=str)
     session.register_component(_PARSERS, hasty)

@@ -20,7 +20,7 @@ from ..http.connections import Answer, NoAnswer
 from ..http.faults import Silence, changed, check_span, refusal, silence
 from ..retry import Interrupted, Retries
 from . import checksums
-from .access import Access, configured_region, connect, custom_endpoint
+from .access import S3Session, configured_region, connect, custom_endpoint
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ _NETWORK_FAULTS = (
 )
 
 
-class S3Bucket(SignedIn[Access]):
+class S3Bucket(SignedIn[S3Session]):
     def __init__(self, name: str, endpoint: str | None, retries: Retries) -> None:
         identity = str(BucketLocation("s3", name, endpoint=custom_endpoint(endpoint)))
         super().__init__(BucketLocation("s3", name, endpoint=endpoint), identity, retries)
@@ -46,7 +46,7 @@ class S3Bucket(SignedIn[Access]):
 
     @property
     def prefers_few_reads(self) -> bool:
-        """AWS limits each connection, and so does distance. Else decrypting is the limit."""
+        """For a nearby store under TLS, decrypting is the limit. Others limit each connection."""
         return self._own_tls and bool(self._access and self._access.is_near)
 
     def get(self, file: File, start: int, end: int) -> Generator[memoryview, None, None]:
@@ -56,7 +56,7 @@ class S3Bucket(SignedIn[Access]):
         if (piece := piece_size(file.size)) == PIECE_BYTES and self.prefers_few_reads:
             piece *= 2
 
-        def ask(access: Access) -> Answer:
+        def ask(access: S3Session) -> Answer:
             stack.close()
             answer = stack.enter_context(access.get(file.path, headers))
             self._check(answer, file, start, end, access)
@@ -103,7 +103,7 @@ class S3Bucket(SignedIn[Access]):
         optional = {"Delimiter": delimiter, "ContinuationToken": token}
         query: dict[str, Any] = {name: value for name, value in optional.items() if value}
 
-        def ask(access: Access) -> Page:
+        def ask(access: S3Session) -> Page:
             page = access.client.list_objects_v2(Bucket=self._name, Prefix=prefix, **query)
             self._note_region(access, page["ResponseMetadata"]["HTTPHeaders"])
             if lacking := _lacking(page):
@@ -130,7 +130,7 @@ class S3Bucket(SignedIn[Access]):
             "read", key, lambda a: a.client.head_object(Bucket=self._name, Key=key, **options)
         )
 
-    def _check(self, answer: Answer, file: File, start: int, end: int, access: Access) -> None:
+    def _check(self, answer: Answer, file: File, start: int, end: int, access: S3Session) -> None:
         status, headers = answer.status, answer.headers
         if status not in (200, 206):
             if self._note_region(access, headers):
@@ -141,7 +141,7 @@ class S3Bucket(SignedIn[Access]):
             raise changed(self.address(file.path))
         check_span(answer, file, start, end, self.address(file.path))
 
-    def _request(self, verb: str, key: str, send: Callable[[Access], T]) -> T:
+    def _request(self, verb: str, key: str, send: Callable[[S3Session], T]) -> T:
         try:
             return super()._request(verb, key, send)
         except Silence:
@@ -149,16 +149,16 @@ class S3Bucket(SignedIn[Access]):
                 access.client.close()
             raise
 
-    def _connect(self) -> Access:
+    def _connect(self) -> S3Session:
         access = connect(self._name, self._location.endpoint, self._region, self.retries)
         self._anonymous = access.credentials is None
         return access
 
-    def _is_outdated(self, access: Access) -> bool:
+    def _is_outdated(self, access: S3Session) -> bool:
         """boto renews credentials that say when they expire, but not a rewritten file of keys."""
         return access.is_outdated()
 
-    def _note_region(self, access: Access, headers: Mapping[str, str]) -> bool:
+    def _note_region(self, access: S3Session, headers: Mapping[str, str]) -> bool:
         """boto follows a bucket to its region for its own requests, but not for signed URLs."""
         region = headers.get("x-amz-bucket-region")
         signing_for = access.client.meta.region_name.replace("aws-global", "us-east-1")

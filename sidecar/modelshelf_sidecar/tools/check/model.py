@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ... import formats
-from ...catalog.choice import admitted, check_complete, check_servable
+from ...catalog.choice import check_complete, check_servable, with_wanted_files
 from ...catalog.revision import Revision
 from ...catalog.selection import Selection
 from ...catalog.versions import Layout, is_dotted
@@ -44,7 +44,7 @@ class Examiner:
         for number in sorted({*layout.versions[-MAX_VERSIONS:], *wanted[-1:]}):
             try:
                 listed = next(layout.candidates(number))
-                revision = admitted(listed, self.selection, self.ready_file)
+                revision = with_wanted_files(listed, self.selection, self.ready_file)
                 versions.append(_described(revision))
                 _check(revision)
                 sound[number] = revision
@@ -104,7 +104,7 @@ def _own_files(revision: Revision) -> dict[str, File]:
 
 
 def _check(revision: Revision) -> None:
-    """As much of what the sidecar checks as takes no weights."""
+    """Those of the sidecar's checks that need no download of the weights."""
     check_servable(revision)
     check_complete(revision)
     if revision.is_in_place:
@@ -123,7 +123,7 @@ def _check(revision: Revision) -> None:
 
 
 def _pointers(revision: Revision) -> Iterator[InvalidModel]:
-    """The sidecar hands these out, since other files may be the weights that are used."""
+    """Git LFS pointers. The sidecar serves such a model, as other files may be its weights."""
     for path, file in _own_files(revision).items():
         if _is_weights(path) and not path.endswith(".safetensors") and _is_pointer(revision, file):
             yield revision.incomplete(formats.pointer(path))

@@ -71,7 +71,7 @@ def _is_one_model(source: Source) -> bool:
     files, folders = split(sample)
     if not sample or is_a_model(sample):
         return True
-    if not folders:  # Several models, each in one file, have nothing but their names to tell.
+    if not folders:  # It may be several models of one file each, which only names can tell.
         stems = set(filter(None, map(formats.model_stem, files)))
         has_helpers = len(stems) == 1 and len(files) > 1
         return has_helpers or stems <= {"model"} or "config.json" in files

@@ -37,7 +37,7 @@ class Report(TypedDict):
 
 
 def finding(what: ModelShelfError | str, model: str | None = None) -> Finding:
-    """A text is a warning."""
+    """An error keeps its code, and a plain text becomes a warning."""
     return {
         "model": model,
         "code": None if isinstance(what, str) else what.code,

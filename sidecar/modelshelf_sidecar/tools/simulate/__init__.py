@@ -1,1 +1,1 @@
-"""How large a cache is needed: recording requests, and replaying them."""
+"""`modelshelf simulate`: replays a trace of requests, to find how large a cache is needed."""

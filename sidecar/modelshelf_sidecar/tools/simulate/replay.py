@@ -78,7 +78,7 @@ def replay(requests: Sequence[Request], budget: int, replicas: int) -> Replayed:
 
 
 def budgets_for_curve(requests: Sequence[Request]) -> list[int]:
-    """In equal ratios and round GB or MB, from room for the largest model to room for all."""
+    """Round budgets in equal ratios, from one that holds the largest model to one for all."""
     sizes = dict(sorted(set(requests))).values()
     least, most = max(*sizes, 1), max(sum(sizes), 1)
     steps = (least * (most / least) ** (n / (_CURVE_POINTS - 1)) for n in range(_CURVE_POINTS))

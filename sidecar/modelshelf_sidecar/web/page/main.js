@@ -24,10 +24,10 @@ function askForToken(refusal) {
   byId("token").focus();
 }
 
-function show(sight) {
-  query.page = sight.table.page;
-  fill("source", sight.source);
-  for (const section of SECTIONS) section(sight);
+function show(overview) {
+  query.page = overview.table.page;
+  fill("source", overview.source);
+  for (const section of SECTIONS) section(overview);
   showLink(...(isPaused ? ["idle", "Paused"] : ["good", "Live"]));
   main.hidden = false;
   byId("sign-in").hidden = true;

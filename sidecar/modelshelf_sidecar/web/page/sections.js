@@ -19,9 +19,9 @@ function verdict({ history, stats }) {
   return share > TOO_MANY_REFETCHES ? ["warning", `Too small: ${said}`] : ["good", `Large enough: ${said}`];
 }
 
-function showDisk(sight) {
-  const { budget, used, reserved } = sight.stats.disk;
-  const segments = [...sight.segments, { name: null, use: "fetching", bytes: reserved, count: 0 }];
+function showDisk(overview) {
+  const { budget, used, reserved } = overview.stats.disk;
+  const segments = [...overview.segments, { name: null, use: "fetching", bytes: reserved, count: 0 }];
   const bars = segments.filter((segment) => segment.bytes).map(({ name, use, bytes, count }) => {
     const label = name ?? (count ? `${number(count)} more` : "");
     const title = `${label || "Fetches"}: ${size(bytes)}, ${USES[use].toLowerCase()}`;
@@ -30,9 +30,9 @@ function showDisk(sight) {
   });
   const shares = Object.keys(USES).map((use) => [use, USES[use], sum(segments.filter((s) => s.use === use), "bytes")]);
   shares.push(["absent", "Free", Math.max(budget - used - reserved, 0)]);
-  const [tone, words] = verdict(sight);
+  const [tone, words] = verdict(overview);
   fill("verdict", element("span", { className: `dot ${tone}` }, words));
-  fill("disk-use", size(used + reserved), small(`of ${size(budget)}, for ${counted(sight.stats.models, "model")}`));
+  fill("disk-use", size(used + reserved), small(`of ${size(budget)}, for ${counted(overview.stats.models, "model")}`));
   fill("shelf", ...bars);
   fill("legend", ...shares.map(([use, label, bytes]) => element("li", { className: `dot ${use}` }, label, element("b", {}, size(bytes)))));
   byId("shelf").ariaLabel = shares.map(([, label, bytes]) => `${label} ${size(bytes)}`).join(", ");
