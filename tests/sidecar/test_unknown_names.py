@@ -1,8 +1,10 @@
 """Names that the source lacks, and names that the locale cannot spell."""
 
+import sys
+
 import pytest
 
-from support.helpers import until, write
+from support.helpers import read, until, write
 from support.sidecar import OFTEN, run
 
 
@@ -82,14 +84,25 @@ class TestAFlood:
         assert sidecar.load("new").json["hit"]
 
 
-def test_a_name_that_the_locale_cannot_spell_gets_a_message_that_says_so(serve, bucket, tmp_path):
-    bucket.put({"größe/w": "w", "files/größe": "w"})
-    local = write(tmp_path / "models", {"größe/w": "w"})
-    env = {"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0}
-    remote = serve("--models", bucket.uri, env=env)
+class TestALocaleOfAsciiAlone:
+    @pytest.fixture
+    def start(self, serve, bucket, tmp_path):
+        bucket.put({"files/größe": "w"})
+        local = write(tmp_path / "models", {"größe/w": "w"})
+        flags = "--models", local, "--model", f"files={bucket.uri}/files"
+        env = {"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0}
+        return lambda *wrapper: serve(*flags, env=env, wrapper=wrapper)
 
-    assert remote.load("größe").status == 200
-    for refused in remote.load("files"), serve("--models", local, env=env).load("größe"):
-        assert refused.refusal == (400, "bad_request")
-        assert "locale, whose encoding is ascii: start it with LC_ALL=C.UTF-8" in refused.message
-    until(remote.is_tidy)
+    def test_does_not_keep_other_names_from_being_served(self, start):
+        sidecar = start()
+
+        assert read(sidecar.path("files")) == {"größe": b"w"}
+        assert read(sidecar.path("größe")) == {"w": b"w"}
+
+    def test_is_named_where_python_may_not_use_utf8(self, start):
+        sidecar = start(sys.executable, "-X", "utf8=0")
+
+        for refused in sidecar.load("files"), sidecar.load("größe"):
+            assert refused.refusal == (400, "bad_request")
+            assert "whose encoding is ascii: start it with LC_ALL=C.UTF-8" in refused.message
+        until(sidecar.is_tidy)

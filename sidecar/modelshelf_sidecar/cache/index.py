@@ -52,6 +52,8 @@ class Index:
         self.models: dict[str, CachedModel] = {}  # by source
         self.stale: set[Snapshot] = set()  # They serve nothing, and go once they are idle.
         self.models_present = 0
+        # By the snapshot's id, since after a restart a local one is back only when it is asked for.
+        self._leases: dict[str, list[str]] = {}
 
     def model_of(self, snapshot: Snapshot) -> CachedModel:
         return self.models[snapshot.source]
@@ -74,7 +76,9 @@ class Index:
         model = self.model_of(snapshot)
         if model.latest is snapshot and any(model.names.values()):
             yield "pin"
-        yield from snapshot.holds
+        yield from self._leases.get(snapshot.id, ())
+        if snapshot.holds:
+            yield "sidecar"
         if snapshot.folder and is_locked(snapshot.folder):
             yield "process"
 
@@ -86,6 +90,14 @@ class Index:
         model = self.model_of(snapshot)
         places = model.current.get(snapshot.version), model.latest if as_latest else None
         return any(old not in (None, snapshot) for old in places)
+
+    def add_lease(self, snapshot_id: str, lease_id: str) -> None:
+        self._leases.setdefault(snapshot_id, []).append(lease_id)
+
+    def remove_lease(self, snapshot_id: str, lease_id: str) -> None:
+        self._leases[snapshot_id].remove(lease_id)
+        if not self._leases[snapshot_id]:
+            del self._leases[snapshot_id]
 
     def add_name(self, source: str, name: str, is_pinned: bool) -> CachedModel:
         (model := self._model(source)).names[name] = is_pinned

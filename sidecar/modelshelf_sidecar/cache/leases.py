@@ -21,7 +21,6 @@ class _Lease:
     id: str
     snapshot_id: str
     expires_ms: int
-    snapshot: Snapshot | None  # None if the snapshot was lost before this sidecar started
     timer: asyncio.TimerHandle | None = None
 
     @property
@@ -50,14 +49,13 @@ class Leases:
             if name.startswith("lease."):
                 _, lease_id, snapshot_id, expires_ms = name.split(".")
                 self._cache.count_existing(lease_id, {lease_id: ENTRY})
-                snapshot = self._index.snapshots.get(snapshot_id)
-                self._begin(_Lease(lease_id, snapshot_id, int(expires_ms), snapshot))
+                self._begin(_Lease(lease_id, snapshot_id, int(expires_ms)))
 
     async def grant(self, snapshot: Snapshot, seconds: float) -> TimedLease:
         lease_id = secrets.token_hex(8)
         with holding(snapshot):
             async with self._cache.reserve(Reservation("a lease", lease_id, {lease_id: ENTRY})):
-                lease = _Lease(lease_id, snapshot.id, _from_now(seconds), snapshot)
+                lease = _Lease(lease_id, snapshot.id, _from_now(seconds))
                 (self._folder / lease.file_name).touch(0o444)
             self._begin(lease)
         return lease.answer()
@@ -74,8 +72,7 @@ class Leases:
         lease = self._find(lease_id)
         del self._leases[lease_id]
         lease.cancel_timer()
-        if lease.snapshot:
-            lease.snapshot.release(lease_id)
+        self._index.remove_lease(lease.snapshot_id, lease_id)
         (self._folder / lease.file_name).unlink(missing_ok=True)
         self._cache.release(lease_id)
         lease.expires_ms = _from_now(0)
@@ -93,8 +90,7 @@ class Leases:
 
     def _begin(self, lease: _Lease) -> None:
         self._leases[lease.id] = lease
-        if lease.snapshot:
-            lease.snapshot.hold(lease.id)
+        self._index.add_lease(lease.snapshot_id, lease.id)
         self._set_timer(lease)
 
     def _set_timer(self, lease: _Lease) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..checksums.declared import Claim
@@ -23,24 +23,16 @@ class Snapshot:
     verified: bool = False  # Its files have been compared with whatever checksums the store has.
     checking: bool = False  # The background has yet to read its files.
     protected_until: float = 0.0  # Until then, a caller may be on its way to lock it.
-    holds: dict[str, int] = field(default_factory=dict)  # by a timed lease's id, or "sidecar"
-
-    def hold(self, holder: str) -> None:
-        self.holds[holder] = self.holds.get(holder, 0) + 1
-
-    def release(self, holder: str) -> None:
-        self.holds[holder] -= 1
-        if not self.holds[holder]:
-            del self.holds[holder]
+    holds: int = 0  # of the sidecar's own
 
 
 @contextmanager
 def holding(snapshot: Snapshot | None) -> Iterator[None]:
     """Keeps the snapshot from being evicted while the sidecar itself needs it."""
     if snapshot:
-        snapshot.hold("sidecar")
+        snapshot.holds += 1
     try:
         yield
     finally:
         if snapshot:
-            snapshot.release("sidecar")
+            snapshot.holds -= 1
