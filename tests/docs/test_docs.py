@@ -1,5 +1,6 @@
 """The references say what the code has, and every link leads somewhere."""
 
+import ast
 import inspect
 import re
 from pathlib import Path
@@ -47,16 +48,26 @@ def test_the_python_names_methods_and_arguments():
     assert not set(servers.__all__) - words("servers/README.md")
 
 
-def test_the_modules_that_the_architecture_names():
-    sources = [path for root in ("predictor", "sidecar") for path in (ROOT / root).rglob("*")]
-    named = {word.strip("/").rpartition("/")[2] for word in words("architecture.md")}
-
-    assert named - {path.stem for path in sources} == {
-        "await",
-        "check",
-        "pyproject.toml",
-        "simulate",
+def test_the_files_classes_and_functions_that_the_architecture_names():
+    packages = ROOT / "sidecar/modelshelf_sidecar", ROOT / "predictor/modelshelf"
+    defined = set()
+    for file in (file for package in packages for file in package.rglob("*.py")):
+        for node in ast.parse(file.read_text()).body:
+            if isinstance(node, ast.ClassDef | ast.FunctionDef):
+                methods = (
+                    part
+                    for part in node.body
+                    if isinstance(part, ast.FunctionDef | ast.AsyncFunctionDef)
+                )
+                defined |= {node.name, *(f"{node.name}.{method.name}" for method in methods)}
+    named = set(re.findall(r"`([\w/.]+)`", (ROOT / "docs/architecture.md").read_text()))
+    paths = {word for word in named if any((top / word).exists() for top in (ROOT, *packages))}
+    parts = {
+        f"{p.name}/" for top in packages for p in top.iterdir() if (p / "__init__.py").exists()
     }
+
+    assert named - paths - defined == {"await", "revision", "report", "release"} - defined
+    assert parts <= paths
 
 
 def test_links():
