@@ -59,7 +59,7 @@ json_values = st.recursive(
 @pytest.fixture(scope="module")
 def texts():
     """Making a text costs far more than parsing it, so all the parsers of settings share these."""
-    made = []
+    made = ["~\ud800"]  # YAML can spell this user's name, which no system can look up.
 
     @settings(seeded, max_examples=1200)
     @given(settings_text)
