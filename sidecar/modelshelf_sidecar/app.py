@@ -70,17 +70,7 @@ async def _serve(
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     guard = Guard(settings.token(), on_tcp=isinstance(settings.listen, TcpAddress))
-    repository = open_source(settings.models, timing.requests) if settings.models else None
-    catalog = Catalog(
-        repository,
-        {
-            name: open_source(model.location, timing.requests)
-            for name, model in settings.model.items()
-        },
-        settings.name_depth,
-        settings.ready_file,
-        {name: model.selection for name, model in settings.model.items()},
-    )
+    catalog = _open_catalog(settings, timing)
     folder = CacheFolder(settings.cache_dir)
     folder.claim()
 
@@ -101,7 +91,7 @@ async def _serve(
             log.info("probes and metrics at %s", await listen(stack, server, settings.ops_listen))
         stack.push_async_callback(shelf.stop)  # Before the listeners close: waiters get an answer.
         with explained_disk_errors():
-            gc.disable()  # All that the start makes is to stay.
+            gc.disable()  # The start makes only objects that stay.
             await shelf.start(settings.disk_budget)
             budget = shelf.cache.budget
             folder.announce(
@@ -112,12 +102,12 @@ async def _serve(
                     "embedded": embedded,
                 }
             )
-        gc.freeze()  # A collection stops every hit, so it is not to go through all the snapshots.
+        gc.freeze()  # A collection stops every hit, so it must not walk all the snapshots.
         gc.enable()
         started.set()
         on_start()
-        if repository:
-            log.info("serving the models in %s", repository.key)
+        if catalog.repository:
+            log.info("serving the models in %s", catalog.repository.key)
         log.info("listening on %s, with %s in %s", address, format_size(budget), folder.root)
 
         shelf.background.start("preloading", partial(_warm_up, service, settings.preload))
@@ -133,6 +123,17 @@ async def _serve(
         await cancel(ends)
     log.info("stopped")
     return int(folder_taken.is_set())
+
+
+def _open_catalog(settings: Settings, timing: Timing) -> Catalog:
+    source_at = partial(open_source, retries=timing.requests)
+    return Catalog(
+        source_at(settings.models) if settings.models else None,
+        {name: source_at(model.location) for name, model in settings.model.items()},
+        settings.name_depth,
+        settings.ready_file,
+        {name: model.selection for name, model in settings.model.items()},
+    )
 
 
 async def _warm_up(service: Service, preload: tuple[str, ...]) -> None:

@@ -35,15 +35,15 @@ class Catalog:
     ) -> None:
         self.named, self._selections = named, selections or {}
         self._host = repository.host if repository else ""
-        self._repository, self._depth, self._ready_file = repository, name_depth, ready_file
+        self.repository, self._depth, self._ready_file = repository, name_depth, ready_file
         self.hosts = {self._host, *(source.host for source in named.values())}
 
     def source_of(self, name: str) -> Source | None:
         """Where the name leads, as far as that is known without asking."""
         if name in self.named:
             return self.named[name]
-        if self._repository and name.count("/") + 1 == self._depth:
-            return self._repository.child(name)
+        if self.repository and name.count("/") + 1 == self._depth:
+            return self.repository.child(name)
         return None
 
     def key_of(self, name: str) -> str | None:
@@ -91,7 +91,7 @@ class Catalog:
 
     async def names(self) -> tuple[list[str], str | None]:
         """All that may be models, sorted, and a notice if the repository looks like none."""
-        if (repository := self._repository) is None:
+        if (repository := self.repository) is None:
             return sorted(self.named), None
         try:
             names, notice = await _ask(repository, lambda: list_names(repository, self._depth))
@@ -108,13 +108,11 @@ class Catalog:
 
     async def names_in(self, folder: str, limit: int) -> frozenset[str] | None:
         """What a name's next part can be, in that folder of the repository. None past the limit."""
-        assert self._repository
-        return await _ask(
-            self._repository, partial(names_in_folder, self._repository, folder, limit)
-        )
+        assert self.repository
+        return await _ask(self.repository, partial(names_in_folder, self.repository, folder, limit))
 
     def _unknown(self, name: str) -> ModelNotFound | BadRequest:
-        if self._repository is None:
+        if self.repository is None:
             known = ", ".join(islice(self.named, 10))
             return ModelNotFound(f"there is no model {name!r}: the names include {known}")
         return BadRequest(
@@ -123,8 +121,8 @@ class Catalog:
         )
 
     def _find(self, name: str, source: Source) -> Layout:
-        if self._repository and name not in self.named:
-            return find_in_repository(self._repository, name)
+        if self.repository and name not in self.named:
+            return find_in_repository(self.repository, name)
         return find_at(source)
 
     def _try(

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
 from functools import partial
 
@@ -11,26 +11,21 @@ from ..base.events import Event, Events
 from ..base.tasks import SingleFlight, WaitLimit
 from ..cache.index import Index
 from ..cache.reservation import GaveWay
-from ..catalog.catalog import Catalog
-from ..catalog.lookup import Lookup, Version
+from ..catalog.lookup import Version
 from ..catalog.revision import Revision
 from ..contract.errors import (
-    BadRequest,
     CacheFull,
     InvalidModel,
-    ModelNotFound,
     ModelShelfError,
-    UpstreamError,
 )
 from ..fetch.fetcher import Fetcher, FetchRequest
 from ..fetch.verify.verifier import Verifier
-from ..sources.base import Changed, RootMissing
+from ..sources.base import Changed
 from ..store.snapshot import Snapshot
 from ..store.volume import explained_disk_errors
+from .lookups import Lookups
 from .model_state import ModelState
 from .model_table import ModelTable
-from .not_found import NotFound
-from .predictors.registry import Predictors
 from .timing import Timing
 
 MAX_WAITING = 10_000
@@ -40,20 +35,18 @@ class Models:
     def __init__(
         self,
         table: ModelTable,
-        catalog: Catalog,
+        lookups: Lookups,
         index: Index,
         fetcher: Fetcher,
         verifier: Verifier,
-        predictors: Predictors,
         events: Events,
         timing: Timing,
         always_verify_first: bool,
     ) -> None:
-        self._table, self._catalog, self._index = table, catalog, index
+        self._table, self._lookups, self._index = table, lookups, index
         self._fetcher, self._verifier = fetcher, verifier
-        self._predictors, self._events, self._timing = predictors, events, timing
+        self._events, self._timing = events, timing
         self._always_verify_first = always_verify_first
-        self._not_found = NotFound(catalog, timing.not_found_seconds, timing.clock)
         self._misses: SingleFlight[tuple[str, Version], Snapshot] = SingleFlight("a miss")
         self._waits = WaitLimit(MAX_WAITING)
 
@@ -72,25 +65,27 @@ class Models:
         """Callers that miss together share one `resolve`, which goes on when they leave."""
         # A loop, since what was fetched can be evicted before this caller's turn comes.
         while (snapshot := self._table.serving(name, version)) is None:
-            with self._missing_root_is_an_outage(name):
-                self._not_found.raise_if_recent(name, version)
+            self._lookups.raise_if_just_refused(name, version)
             async with self.waiting():
                 await self._misses.join((name, version), partial(self.resolve, name, version))
         return snapshot
 
-    async def resolve(self, name: str, version: Version, screen: bool = True) -> Snapshot:
+    async def resolve(self, name: str, version: Version, is_refresh: bool = False) -> Snapshot:
         """Asks the source, and swaps in the best revision that turns out to be sound."""
         clock, pauses = self._timing.clock, self._timing.requests.pauses()
-        began, lookup = clock(), None
+        lookups, began, lookup = self._lookups, clock(), None
         with self._table.using(name) as state:
             try:
                 while True:
                     asked_at = clock()
-                    lookup = await self.look_up(state, [version], since=began, screen=screen)
+                    if is_refresh:
+                        lookup = await lookups.look_up(state, [version], since=began)
+                    else:
+                        lookup = await lookups.look_up_requested(state, version, since=began)
                     revision = lookup.revision(version)
                     try:
                         if snapshot := await self.swap(state, version, revision, asked_at):
-                            self.record_answer(state, lookup, lookup.passed_over)
+                            lookups.record_answer(state, lookup, lookup.passed_over)
                             return snapshot
                     except InvalidModel:
                         pass  # The next lookup passes over it, and a lower version may still do.
@@ -101,7 +96,7 @@ class Models:
                             raise
                         await asyncio.sleep(pause)
             except ModelShelfError as error:
-                self.record_failure(state, version, error, lookup)
+                lookups.record_failure(state, version, lookup, error)
                 raise
 
     async def swap(
@@ -137,51 +132,6 @@ class Models:
             change = f"version {snapshot.version} is no longer served"
             self._announce(state, state.serving(None), change)
 
-    async def look_up(
-        self, state: ModelState, versions: Collection[Version], since: float, screen: bool = False
-    ) -> Lookup:
-        """It passes over the flawed revisions that were backing off at `since`.
-
-        `screen` is for one version that a caller has named, and that may well not exist.
-        """
-        latest = state.serving(None)
-        cached_latest = latest.version if latest and latest.folder else None
-        ask = partial(
-            self._catalog.look_up, state.name, versions, state.rejected(since), cached_latest
-        )
-        with self._missing_root_is_an_outage(state.name):
-            return await (
-                self._not_found.screen(state, next(iter(versions)), ask) if screen else ask()
-            )
-
-    async def preview(self, name: str) -> Lookup:
-        """What a load of the latest would find. It fetches nothing."""
-        with self._table.using(name) as state:
-            return await self.look_up(state, [None], since=self._timing.clock(), screen=True)
-
-    def record_answer(
-        self, state: ModelState, lookup: Lookup, error: ModelShelfError | None
-    ) -> None:
-        self._table.record_check(state, lookup, error)
-        self._not_found.clear(state.name, lookup.versions)
-
-    def record_failure(
-        self,
-        state: ModelState,
-        version: Version,
-        error: ModelShelfError,
-        lookup: Lookup | None = None,
-    ) -> None:
-        name = state.name
-        if isinstance(error, ModelNotFound | BadRequest):
-            is_news = self._not_found.record(name, version, error)
-            is_gone = state.cached and (version is None or (lookup and not lookup.versions))
-            if not is_gone:  # It is the caller's mistake, and so no error of any model's.
-                if is_news:
-                    logs.event("failure", name, f"cannot serve {name!r}: {error}", code=error.code)
-                return
-        self._table.record_check(state, lookup, error)
-
     def waiting(self) -> AbstractAsyncContextManager[None]:
         """Around any request's wait for a source, a fetch or a predictor."""
         return self._waits.waiting(unfinished=len(self._misses))
@@ -189,7 +139,6 @@ class Models:
     async def stop(self) -> None:
         await self._waits.close()
         await self._misses.cancel()
-        await self._not_found.stop()
 
     def _fetch_request(
         self, state: ModelState, revision: Revision, old: Snapshot | None
@@ -227,16 +176,6 @@ class Models:
             state.failures.record(revision.digest, error, self._timing.failed_fetch)
             raise
         state.failures.clear(revision.digest)
-
-    @contextmanager
-    def _missing_root_is_an_outage(self, name: str) -> Iterator[None]:
-        """On "not found" a predictor unloads the model, which a missing root must not cause."""
-        try:
-            yield
-        except RootMissing as error:
-            if self._table.serving(name, None) or self._predictors.have_loaded(name):
-                raise UpstreamError(f"{error}. What is loaded or cached goes on serving") from None
-            raise
 
     def _announce(self, state: ModelState, new: Snapshot | None, change: str) -> None:
         name, cause = state.name, logs.cause.get()

@@ -23,6 +23,7 @@ from ..fetch.verify.verifier import Verifier
 from ..store.folder import CacheFolder
 from ..store.snapshot import Snapshot, holding
 from ..store.snapshots import LOCK
+from .lookups import Lookups
 from .maintenance import Maintenance
 from .model_table import ModelTable
 from .models import Models
@@ -67,18 +68,11 @@ class Shelf:
 
         self._schedule = PollSchedule(polling.interval, catalog.hosts, catalog.host_of)
         table = self.table = ModelTable(catalog, index, self._schedule, clock)
+        lookups = self.lookups = Lookups(catalog, table, predictors, timing)
         models = self.models = Models(
-            table,
-            catalog,
-            index,
-            fetcher,
-            verifier,
-            predictors,
-            events,
-            timing,
-            always_verify_first,
+            table, lookups, index, fetcher, verifier, events, timing, always_verify_first
         )
-        self._updater = Updater(models, table, catalog, index, counters, clock)
+        self._updater = Updater(models, lookups, table, index, counters, clock)
         self.poller = Poller(self._schedule, table, self._updater, polling, counters, clock)
         self.reports = Reports(predictors, table, self._record_use, counters)
         self._swap_waiter = SwapWaiter(predictors, self.reports, clock)
@@ -123,6 +117,7 @@ class Shelf:
         await self.poller.stop()
         await self._updater.stop()
         await self.models.stop()
+        await self.lookups.stop()
         await self._fetcher.stop()
         await self.cache.stop()
         if self._trace:

@@ -123,7 +123,7 @@ class ModelStatuses:
 
     async def _status_at_source(self, name: str) -> ModelStatus:
         try:
-            lookup = await self._shelf.models.preview(name)
+            lookup = await self._shelf.lookups.preview(name)
             revision = lookup.revision(None)
         except (ModelNotFound, BadRequest):
             raise

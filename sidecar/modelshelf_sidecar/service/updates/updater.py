@@ -8,7 +8,6 @@ from ...base import logs
 from ...base.counters import Counters
 from ...base.tasks import SingleFlight, for_each
 from ...cache.index import Index
-from ...catalog.catalog import Catalog
 from ...catalog.lookup import Lookup, Refusal, Version
 from ...catalog.revision import Revision
 from ...contract.errors import (
@@ -22,6 +21,7 @@ from ...contract.wire import Refreshed
 from ...fetch.fetcher import LARGE_FETCHES_AT_ONCE, SMALL_MODEL_BYTES
 from ...shared.backoff import Clock
 from ...store.snapshot import holding
+from ..lookups import Lookups
 from ..model_state import ModelState
 from ..model_table import ModelTable
 from ..models import Models
@@ -36,13 +36,13 @@ class Updater:
     def __init__(
         self,
         models: Models,
+        lookups: Lookups,
         table: ModelTable,
-        catalog: Catalog,
         index: Index,
         counters: Counters,
         clock: Clock,
     ) -> None:
-        self._models, self._table, self._catalog, self._index = models, table, catalog, index
+        self._models, self._lookups, self._table, self._index = models, lookups, table, index
         self._counters, self._clock = counters, clock
         self._updates: SingleFlight[tuple[str, Version, str], None] = SingleFlight("an update")
         self._slots = asyncio.Semaphore(LARGE_FETCHES_AT_ONCE // 2)  # Misses have the rest.
@@ -51,12 +51,9 @@ class Updater:
         """It joins no lookup that is under way, since that may be from before the change."""
         with logs.caused_by("a refresh"), self._table.using(name) as state:
             before = state.serving(None)
-            state.failures.clear_all()
-            state.changes = {}
-            if source := self._catalog.source_of(name):
-                source.assume_changed()
+            self._lookups.start_afresh(state)
             try:
-                latest = await self._models.resolve(name, None, screen=False)
+                latest = await self._models.resolve(name, None, is_refresh=True)
             except (ModelNotFound, InvalidModel):
                 await self._refresh_numbered(state)
                 raise
@@ -73,10 +70,10 @@ class Updater:
         versions = policy.versions_to_look_up(state.followed(), before)
         try:
             since = asked_at - _POLLS_WITHOUT_FLAWED * interval
-            lookup = await self._models.look_up(state, versions, since)
+            lookup = await self._lookups.look_up(state, versions, since)
         except ModelShelfError as error:
             self._counters.poll_failures += 1
-            self._models.record_failure(state, None, error)
+            self._lookups.record_failure(state, None, None, error)
             return
         serving = _followed(state, lookup)
         steps = policy.after_poll(serving, before, lookup.outcomes)
@@ -89,7 +86,7 @@ class Updater:
                 await self._apply(state, step, asked_at)
             elif step.action is Action.ADOPT:
                 self._adopt_in_background(state, step, lookup, asked_at)
-        self._models.record_answer(state, lookup, _first_error(state, steps, lookup))
+        self._lookups.record_answer(state, lookup, _first_error(state, steps, lookup))
 
     async def stop(self) -> None:
         await self._updates.cancel()
@@ -98,7 +95,7 @@ class Updater:
         if not (followed := state.followed()).keys() - {None, besides}:
             return
         asked_at = self._clock()
-        lookup = await self._models.look_up(state, followed, since=asked_at)
+        lookup = await self._lookups.look_up(state, followed, since=asked_at)
 
         async def apply(step: Step) -> None:
             if step.version not in (None, besides):
@@ -132,10 +129,10 @@ class Updater:
                     change := state.changes.get(step.version)
                 ) and change.version == revision.version:
                     state.changes[step.version] = change._replace(tried=revision.digest)
-                self._table.record_check(state, None, error)
+                self._lookups.record_failure(state, step.version, None, error)
             else:
                 if step.version is None:
-                    self._models.record_answer(state, lookup, lookup.passed_over)
+                    self._lookups.record_answer(state, lookup, lookup.passed_over)
 
     async def _apply(self, state: ModelState, step: Step, asked_at: float) -> None:
         """What is kept goes through the swap too, which sees that its files are there."""

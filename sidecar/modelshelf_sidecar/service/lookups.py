@@ -1,0 +1,88 @@
+"""Asks a model's source what it has, and records how that went."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from ..base import logs
+from ..catalog.catalog import Catalog
+from ..catalog.lookup import Lookup, Version
+from ..contract.errors import BadRequest, ModelNotFound, ModelShelfError, UpstreamError
+from ..sources.base import RootMissing
+from .model_state import ModelState
+from .model_table import ModelTable
+from .not_found import NotFound
+from .predictors.registry import Predictors
+from .timing import Timing
+
+
+class Lookups:
+    def __init__(
+        self, catalog: Catalog, table: ModelTable, predictors: Predictors, timing: Timing
+    ) -> None:
+        self._catalog, self._table, self._predictors = catalog, table, predictors
+        self._clock = timing.clock
+        self._not_found = NotFound(catalog, timing.not_found_seconds, timing.clock)
+
+    async def look_up(self, state: ModelState, versions: Iterable[Version], since: float) -> Lookup:
+        """It passes over the flawed revisions that were backing off at the time `since`."""
+        latest = state.serving(None)
+        cached_latest = latest.version if latest and latest.folder else None
+        with self._missing_root_is_an_outage(state.name):
+            return await self._catalog.look_up(
+                state.name, versions, state.rejected(since), cached_latest
+            )
+
+    async def look_up_requested(self, state: ModelState, version: Version, since: float) -> Lookup:
+        """For a name and version that a caller has given, and that may well not exist."""
+        look_up = partial(self.look_up, state, [version], since)
+        with self._missing_root_is_an_outage(state.name):
+            return await self._not_found.screen(state, version, look_up)
+
+    async def preview(self, name: str) -> Lookup:
+        """What a load of the latest would find."""
+        with self._table.using(name) as state:
+            return await self.look_up_requested(state, None, since=self._clock())
+
+    def raise_if_just_refused(self, name: str, version: Version) -> None:
+        with self._missing_root_is_an_outage(name):
+            self._not_found.raise_if_recent(name, version)
+
+    def start_afresh(self, state: ModelState) -> None:
+        """For a refresh: nothing that earlier lookups have found is to count."""
+        state.failures.clear_all()
+        state.changes = {}
+        if source := self._catalog.source_of(state.name):
+            source.assume_changed()
+
+    def record_answer(
+        self, state: ModelState, lookup: Lookup, error: ModelShelfError | None
+    ) -> None:
+        self._table.record_check(state, lookup, error)
+        self._not_found.clear(state.name, lookup.versions)
+
+    def record_failure(
+        self, state: ModelState, version: Version, lookup: Lookup | None, error: ModelShelfError
+    ) -> None:
+        name = state.name
+        if isinstance(error, ModelNotFound | BadRequest):
+            is_news = self._not_found.record(name, version, error)
+            is_gone = state.cached and (version is None or (lookup and not lookup.versions))
+            if not is_gone:  # It is the caller's mistake, and so no error of any model's.
+                if is_news:
+                    logs.event("failure", name, f"cannot serve {name!r}: {error}", code=error.code)
+                return
+        self._table.record_check(state, lookup, error)
+
+    async def stop(self) -> None:
+        await self._not_found.stop()
+
+    @contextmanager
+    def _missing_root_is_an_outage(self, name: str) -> Iterator[None]:
+        """On "not found" a predictor unloads the model, which a missing root must not cause."""
+        try:
+            yield
+        except RootMissing as error:
+            if self._table.serving(name, None) or self._predictors.have_loaded(name):
+                raise UpstreamError(f"{error}. What is loaded or cached goes on serving") from None
+            raise
