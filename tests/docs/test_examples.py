@@ -70,8 +70,7 @@ def test_the_service_under_gunicorn(bucket, relay, tmp_path, background, preload
             with urllib.request.urlopen(urllib.request.Request(url, body, headers)) as answer:
                 return json.load(answer)
         except urllib.error.HTTPError as error:
-            # On a busy machine, importing the libraries can outlast the service's timeout.
-            return score(customer, features) if b"not_ready" in error.read() else error.code
+            return error.code
 
     command = [sys.executable, "-m", "gunicorn", "service:app", "-b", f"127.0.0.1:{port}"]
     command += ["-k", "uvicorn_worker.UvicornWorker", "-w", "3", "--timeout", "120", *preload]

@@ -13,6 +13,7 @@ import pytest
 from modelshelf import ModelInUse, ModelTooLarge, Predictor
 from modelshelf_sidecar.fetch.fair_share import SMALL_FILES_AT_ONCE
 from support.helpers import KiB, MiB, content, fingerprint, read, until, write
+from support.quick import QUICK
 from support.relay import CUT, Answer
 from support.sidecar import run
 
@@ -246,7 +247,8 @@ class TestPromise3APathIsWhole:
         assert "another range" in sidecar.load("m").message
         assert sidecar.leftovers() == []
 
-    def test_a_fetch_that_fails_leaves_nothing(self, sidecar, relay):
+    def test_a_fetch_that_fails_leaves_nothing(self, serve, bucket, relay):
+        sidecar = serve("--models", bucket.uri, wrapper=QUICK)
         before = sidecar.client.stats()["disk"]
         relay.fault = lambda r: Answer(500) if r.key == "m/1/big" and r.start == 2 * MiB else None
 

@@ -18,6 +18,7 @@ from modelshelf_sidecar.sources.local import LocalSource
 from support.helpers import until, write
 
 
+@pytest.mark.long
 def test_waiting_requests(serve, bucket, relay, tmp_path):
     local = write(tmp_path / "local", {"w": "w"})
     sidecar = serve("--models", bucket.uri, "--model", f"here={local}")

@@ -9,6 +9,7 @@ import trustme
 
 from modelshelf import UpstreamError
 from support.helpers import MiB, content, free_port, read, until, write
+from support.quick import QUICK
 from support.relay import Answer
 from support.s3 import KEY, SECRET, S3Server
 from support.sidecar import run
@@ -62,7 +63,8 @@ def test_tritons_spelling_names_the_endpoint(s3, serve, scheme):
     assert read(sidecar.path("m")) == {"w": b"w"}
 
 
-def test_a_cached_model_never_answers_for_another_endpoint(sidecar, bucket):
+def test_a_cached_model_never_answers_for_another_endpoint(serve, bucket):
+    sidecar = serve("--models", bucket.uri, wrapper=QUICK)
     bucket.put({"m/w": "w"})
     sidecar.path("m")
 

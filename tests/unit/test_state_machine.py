@@ -319,6 +319,7 @@ class ShelfMachine(RuleBasedStateMachine):
             assert read(answer["path"]) == upload.files
 
 
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_the_shelf_does_as_the_reference_does(s3):
     (bucket := s3.bucket()).put({u.key: u.files["w"] for u in Reference().source.values()})

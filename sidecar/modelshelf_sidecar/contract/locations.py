@@ -148,6 +148,13 @@ def parse_path(path: str | os.PathLike[str], base: Path = Path()) -> Path:
     text = os.fspath(path).strip()
     if not text or "\0" in text or _MEANT_AS_URI.match(text):
         raise BadRequest(f"{_without_secrets(text)!r:.200} is not a local path")
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError as error:
+        raise BadRequest(
+            f"{text!a:.200} cannot be a path in this locale, whose encoding is {error.encoding}: "
+            "check its spelling, and start with LC_ALL=C.UTF-8"
+        ) from None
     # Links stay as they are, since their owner may point them elsewhere later.
     return (base / os.path.expanduser(text)).absolute()
 
