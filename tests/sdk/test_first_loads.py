@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import pytest
 
+from modelshelf import CacheFull
 from support.helpers import MiB, until, write
 
 
@@ -71,6 +72,34 @@ def test_the_process_itself_stays_within_that_even_if_loaders_stall(local, progr
     """)
 
     assert peak < (64 + 50) * MiB
+
+
+def test_what_a_hung_load_has_taken_counts_in_the_budget(local, timed, background):
+    is_hung, go_on, now = threading.Event(), threading.Event(), [0]
+
+    def load(path):
+        if path.parent.name == "hung":
+            weights = b"w" * (80 * MiB)
+            is_hung.set()
+            go_on.wait(60)
+            del weights
+        return str
+
+    def passing_time():
+        now[0] += 5
+        return small.done()
+
+    predictor = timed(local, {"clock": lambda: now[0]}, loader=load, memory_budget="40MiB")
+    hung = background(predictor.load, "hung")
+    assert is_hung.wait(20)
+
+    small = background(predictor.load, "small")
+    until(passing_time)
+
+    assert isinstance(small.exception(), CacheFull)
+    go_on.set()
+    hung.result()
+    assert predictor.predict("small", 1) == "1"
 
 
 @pytest.mark.parametrize(("budget", "seconds"), [("8GiB", 0), ("256MiB", 1)])

@@ -59,7 +59,7 @@ class ModelManager:
         self._revisions = Revisions(config.timing.clock)
         self._files = FileSource(transport, config.runtime._steps, self._revisions)
         self._threads = LoadThreads(self._files.is_on_disk)
-        self._scheduler = LoadScheduler(cache, meter, config.timing)
+        self._scheduler = LoadScheduler(cache, meter, config)
         self._loader = Loader(config, cache, meter, self._scheduler)
         self._reset()
         after_fork(self, ModelManager._reset)

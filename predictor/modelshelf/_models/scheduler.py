@@ -16,7 +16,7 @@ from modelshelf_sidecar.contract.errors import CacheFull
 
 from .._threads.fork import after_fork
 from .cache import MemoryCache, Reservation
-from .config import Timing
+from .config import Config
 from .meter import MemoryMeter
 
 LOADS_AT_ONCE = 4
@@ -47,11 +47,14 @@ class Turn:
     started_at: float = 0
     grew_at: float = 0
     grown: int = 0  # by how many bytes the process has grown during it
+    is_hung: bool = False  # It was seen overdue and stalled, so later growth is not its own.
 
 
 class LoadScheduler:
-    def __init__(self, cache: MemoryCache, meter: MemoryMeter, timing: Timing) -> None:
-        self._cache, self._meter, self._timing, self._clock = cache, meter, timing, timing.clock
+    def __init__(self, cache: MemoryCache, meter: MemoryMeter, config: Config) -> None:
+        self._cache, self._meter = cache, meter
+        self._timing, self._clock = config.timing, config.timing.clock
+        self._has_size_of = config.size_of is not None
         self._reset()
         after_fork(self, LoadScheduler._reset)
 
@@ -127,7 +130,8 @@ class LoadScheduler:
         with self._changed:
             if turn not in self._turns:  # The loader has forked, and this is the child.
                 return
-            self._note_growth()
+            if len(self._running()) > 1:  # Its growth must not be put down to another load.
+                self._note_growth()
             place = self._turns.index(turn)
             del self._turns[place]
             # The queue has moved, so those behind are not stuck. Loads that came later than a
@@ -135,8 +139,7 @@ class LoadScheduler:
             for later in self._turns[place:] if has_run else ():
                 later.room_deadline = None
             self._cache.resize(turn.reservation, 0)
-            self._memory_seen = self._meter.private_bytes()
-            self._changed.notify_all()
+            self._wake_waiters()
 
     def _overdraft(self, is_nested: Callable[[], bool]) -> int:
         """Paused loaders could reserve the whole budget, and leave none for the model they need.
@@ -152,9 +155,10 @@ class LoadScheduler:
     def _may_run(self, turn: Turn) -> bool:
         if self._meter.is_remote:  # A model server has its own limit, and its memory is not ours.
             return True
+        if not (running := self._running()):
+            return True
         if self._clock() - self._looked_at >= self._timing.recheck:
             self._note_growth()
-        running = self._running()
         if sum(not self._is_overdue(other) for other in running) >= LOADS_AT_ONCE:
             return False
         # This load may be the one model that passes the budget, so its own room can cover theirs.
@@ -167,29 +171,37 @@ class LoadScheduler:
         if turn.estimate.is_guess and not self._is_stalled(turn):
             worst = max(self._cache.largest, turn.grown + _ASSUMED_BYTES)
         elif turn.estimate.is_guess and not self._is_overdue(turn):
-            worst = self._cache.largest
+            worst = max(self._cache.largest, turn.grown)
         return max(worst - max(turn.estimate.bytes, turn.reservation.bytes), 0)
 
     def _note_growth(self) -> None:
-        """Counts the process's growth for the load that started last, and reserves it."""
+        """Puts the process's growth down to the load that started last."""
         self._looked_at, in_use = self._clock(), self._meter.private_bytes()
-        alive = [t for t in self._running() if not (self._is_stalled(t) and self._is_overdue(t))]
-        if not alive:
+        running = [turn for turn in self._running() if not turn.is_hung]
+        if not running:
             self._memory_seen = in_use
         elif abs(change := in_use - self._memory_seen) >= _GROWTH_STEP:
             self._memory_seen = in_use
-            newest = max(alive, key=lambda turn: turn.started_at)
+            newest = max(running, key=lambda turn: turn.started_at)
             newest.grown = max(newest.grown + change, 0)
             if change > 0:
                 newest.grew_at = self._clock()
-            if newest.reservation.is_open:
-                self._cache.resize(newest.reservation, max(newest.grown, newest.estimate.bytes))
+        for turn in filter(self._is_overdue, running):
+            turn.is_hung = self._is_stalled(turn)
+            # It no longer holds others back, so the budget must allow for what it has taken.
+            if turn.grown > turn.reservation.bytes and not self._has_size_of:
+                self._cache.resize(turn.reservation, turn.grown)
+
+    def _wake_waiters(self) -> None:
+        """No more than could start. The others look again by themselves, a moment later."""
+        self._changed.notify(LOADS_AT_ONCE)
 
     def _move(self, turn: Turn, stage: Stage) -> None:
         self._note_growth()
-        turn.stage = stage
+        turn.stage, turn.is_hung = stage, False
         turn.started_at = turn.grew_at = self._clock()
-        self._changed.notify_all()
+        if stage is not Stage.RUNNING:
+            self._wake_waiters()
 
     def _running(self) -> list[Turn]:
         return [turn for turn in self._turns if turn.stage is Stage.RUNNING]

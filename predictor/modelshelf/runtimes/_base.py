@@ -3,6 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from .._sidecar.lease import Lease
@@ -31,7 +32,8 @@ class Batching(NamedTuple):
     delay: float
 
 
-class Description(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Description:
     """All that a server needs to know to turn a request into a call. It is plain data."""
 
     version: int
@@ -73,7 +75,8 @@ def describe(model: Any, lease: Lease, batching: Batching | None) -> Description
     """`batching` is the predictor's, which a model's own takes the place of."""
     plain = Description(lease.version, lease.revision, "other", {}, {}, None, batching)
     if isinstance(model, RuntimeModel):
-        return plain._replace(
+        return replace(
+            plain,
             kind=model._kind,
             inputs=model._inputs,
             outputs=model._outputs,
@@ -82,7 +85,7 @@ def describe(model: Any, lease: Lease, batching: Batching | None) -> Description
     # If transformers has not been imported, nothing can be one of its pipelines.
     pipeline: Any = getattr(sys.modules.get("transformers.pipelines.base"), "Pipeline", ())
     if isinstance(model, pipeline):
-        return plain._replace(kind="pipeline", task=model.task)
+        return replace(plain, kind="pipeline", task=model.task)
     return plain
 
 

@@ -22,6 +22,8 @@ from ._tensors import SpecifiedModel, Tensors
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 # How protobuf writes the key "location" of a tensor's external data, and then its value's length.
 _LOCATION = re.compile(rb"\n\x08location\x12([\x80-\xff]?[\x00-\x7f])")
+_LONGEST_LOCATION = 4200
+_PIECE_BYTES = 100_000
 
 
 def load(files: ModelFiles, options: Options) -> "OnnxModel":
@@ -57,18 +59,26 @@ def _private_copy(file: Path) -> Iterator[Path]:
 
 def _external_data(file: Path) -> set[str]:
     """The files beside the model that it names. ONNX Runtime refuses those that lie elsewhere."""
-    content, names = file.read_bytes(), set()
-    for entry in _LOCATION.finditer(content):
-        length = sum((byte & 0x7F) << (7 * place) for place, byte in enumerate(entry[1]))
-        names.add(os.fsdecode(content[entry.end() : entry.end() + length]))
     homes = file.parent.resolve(), file.resolve().parent
     return {
         name
-        for name in names
+        for name in _locations(file)
         if not os.path.isabs(name) and ".." not in Path(name).parts
         if os.path.isfile(file.parent / name)
         if any(map((file.parent / name).resolve().is_relative_to, homes))
     }
+
+
+def _locations(file: Path) -> Iterator[str]:
+    """It reads in small pieces that overlap, so that the model is never in memory twice."""
+    with open(file, "rb") as opened:
+        piece = b""
+        while more := opened.read(_PIECE_BYTES):
+            piece = piece[-_LONGEST_LOCATION:] + more
+            for entry in _LOCATION.finditer(piece):
+                length = sum((byte & 0x7F) << (7 * place) for place, byte in enumerate(entry[1]))
+                if len(name := piece[entry.end() : entry.end() + length]) == length:
+                    yield os.fsdecode(name)
 
 
 class OnnxModel(SpecifiedModel):
