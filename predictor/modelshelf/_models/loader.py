@@ -27,6 +27,8 @@ from .scheduler import Estimate, LoadScheduler, Turn
 from .state import KeyState, RevisionState
 from .wait_graph import wait_graph
 
+_SMALL_SHARE = 12  # A model is small if its files are at most 1/12 of the budget.
+
 
 @dataclass(eq=False)
 class _RunningLoader:
@@ -74,7 +76,7 @@ class Loader:
                 f"{files} does not fit in memory beside version {replaces.files.version}, "
                 "which goes on serving: raise memory_budget, or evict the model and load it again"
             )
-        return Estimate(size, is_guess=revision.size is None)
+        return Estimate(size, is_guess=revision.size is None, scratch=self._scratch(files))
 
     def load(self, files: LeaseTree, revision: RevisionState, turn: Turn) -> LoadedModel:
         """The model with its size. One that is larger than the whole budget is unloaded again."""
@@ -135,6 +137,15 @@ class Loader:
         if replaces:
             like_files, like_size = max(replaces.files.bytes, 1), replaces.size
         return min(files.bytes * like_size // like_files, max(like_size, files.bytes))
+
+    def _scratch(self, files: LeaseTree) -> int:
+        """Many loaders hold copies of the files' content while they build the model.
+
+        For large models no room is made for that, or two that fit together would evict each other.
+        """
+        is_measured_here = not (self._config.size_of or self._meter.is_remote)
+        is_small = files.bytes <= self._budget.bytes // _SMALL_SHARE
+        return files.bytes * 3 // 2 if is_measured_here and is_small else 0
 
     def _floor(self) -> int:
         """The least that a model counts for, so that no more than `max_models` fit."""

@@ -27,6 +27,7 @@ _GROWTH_STEP = 8 << 20  # A smaller change in the process's memory is noise.
 class Estimate(NamedTuple):
     bytes: int
     is_guess: bool  # The revision has never been measured, so this is a first load.
+    scratch: int  # what its loader may need for a moment; it is worth evictions, but no wait
 
 
 class Stage(Enum):
@@ -107,6 +108,9 @@ class LoadScheduler:
             self._move(turn, Stage.RUNNING)
         # Outside our lock, as it runs unloaders.
         if self._cache.reserve(turn.reservation, turn.estimate.bytes, self._overdraft(is_nested)):
+            if turn.estimate.scratch:
+                self._cache.resize(turn.reservation, turn.estimate.bytes + turn.estimate.scratch)
+                self._cache.trim()
             return True
         with self._changed:
             self._move(turn, Stage.WAITING)  # A smaller model may fit meanwhile.
