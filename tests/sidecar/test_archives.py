@@ -131,6 +131,22 @@ def test_archives_that_each_need_more_room_take_turns(serve, bucket, relay, back
     until(sidecar.is_tidy)
 
 
+def test_versions_that_each_need_more_room_take_turns_in_a_refresh(serve, bucket):
+    bucket.put({f"m/{version}/w": "w" for version in (1, 2, 3)})
+    sidecar = serve("--models", bucket.uri, "--disk-budget", "8.7MiB")
+    for version in 1, 2, None:
+        sidecar.path("m", version=version)
+    bucket.delete("m/1/w", "m/2/w")
+    for version in "12":
+        padded = tar({"w": content(version, MiB)}, "w").ljust(4 * MiB, b"\0")
+        bucket.put({f"m/{version}/model.tar": padded})
+
+    sidecar.client.refresh("m")
+
+    for version in "12":
+        assert read(sidecar.path("m", version=int(version))) == {"w": content(version, MiB)}
+
+
 def test_checksums_hold_around_an_archive_and_in_it(sidecar, bucket, relay):
     def sums(name, data):
         return f"{hashlib.sha256(data).hexdigest()}  {name}\n".encode()

@@ -62,6 +62,22 @@ class TestAFileThatCannotBeDeleted:
         until(lambda: sidecar.is_tidy() and sidecar.client.stats()["disk"]["used"] < MiB // 8)
 
 
+def test_a_snapshot_that_cannot_be_moved_stays_and_others_go(serve, bucket, request):
+    bucket.put({f"{name}/1/w": content(name, MiB) for name in "abc"})
+    sidecar = serve("--models", bucket.uri, "--disk-budget", "2.7MiB", wrapper=AS_A_PLAIN_USER)
+    folder = Path(sidecar.load("a").json["lock"]).parent
+    sidecar.checked("a")
+    folder.chmod(0o555)
+    request.addfinalizer(lambda: folder.chmod(0o755))
+
+    for restart in lambda: None, sidecar.restart:
+        restart()
+        for name in "bcba":
+            assert read(sidecar.path(name)) == {"w": content(name, MiB)}
+        assert sidecar.allocated() <= 2.7 * MiB
+    assert f"may not move {folder}" in sidecar.ask("POST", "/v1/models/a/evict").message
+
+
 def test_tidying_goes_on_after_a_bug_in_it(serve, bucket, tmp_path):
     trigger = tmp_path / "trigger"
     fail_once = f"""
@@ -113,9 +129,9 @@ builtins.open = open
 
 @pytest.mark.outside
 @pytest.mark.parametrize("flags", [(), ("--disk-budget", "11MiB")], ids=["default", "given"])
-@pytest.mark.parametrize("has_owner_file", [True, False])
+@pytest.mark.parametrize(("has_owner_file", "free"), [(True, 0), (False, 0), (True, MiB // 2)])
 def test_a_start_on_a_full_volume_serves_what_is_cached(
-    serve, bucket, tmp_path, request, flags, has_owner_file
+    serve, bucket, tmp_path, request, flags, has_owner_file, free
 ):
     (volume := tmp_path / "volume").mkdir()
     mount = f'mount -t tmpfs -o size=12m none "{volume}" && echo && exec cat'
@@ -136,6 +152,7 @@ def test_a_start_on_a_full_volume_serves_what_is_cached(
         (inside / "c/owner.json").unlink(missing_ok=True)
     with pytest.raises(OSError, match="No space"):
         (inside / "theirs").write_bytes(bytes(12 * MiB))
+    os.truncate(inside / "theirs", (inside / "theirs").stat().st_size - free)
     sidecar.start()
 
     assert [sidecar.load(name).json["hit"] for name in "ab"] == [True, True]

@@ -157,6 +157,19 @@ def test_two_refreshes_do_not_hold_each_others_room(serve, bucket, background):
     assert [refresh.result()["version"] for refresh in refreshes] == [2, 2]
 
 
+def test_a_flawed_version_is_fetched_once_while_a_log_beside_it_grows(sidecar, bucket, relay):
+    bucket.put({"m/1/w": "one", "m/2/model.safetensors": "cut short", "m/log.txt": "0"})
+
+    def write_to_the_log(request):
+        if request.is_read and request.key.startswith("m/2/"):
+            bucket.put({"m/log.txt": str(len(relay.requests))})
+
+    relay.fault = write_to_the_log
+
+    assert sidecar.load("m", timeout=20).json["version"] == 1
+    assert len(relay.reads("m/2/")) == 1
+
+
 def test_files_deleted_behind_its_back_come_again(sidecar, bucket):
     files = {"a": b"a", "b": b"b"}
     bucket.put({f"m/1/{name}": data for name, data in files.items()})

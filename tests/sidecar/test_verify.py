@@ -194,11 +194,8 @@ class TestNothingUnverifiedReplacesWhatServes:
         bucket.put_in_parts("m/2/w", PARTS)
         sidecar = serve("--models", bucket.uri, *(OFTEN if by == "a poll" else ()))
         sidecar.path("m")
-        heads, flip = iter([True]), flipping("m/2/w", times=1)
-        background_check = relay.gate(lambda r: r.method == "HEAD" and next(heads, False))
-        relay.fault = lambda request: background_check(request) or flip(request)
+        self.bring_a_damaged_canary(sidecar, relay)
         assert read(sidecar.path("m", version=2)) != {"w": DATA}
-        background_check.wait()
 
         bucket.put({"m/LATEST": "2"})
         if by == "a refresh":
@@ -238,6 +235,60 @@ class TestNothingUnverifiedReplacesWhatServes:
 
         relay.fault = lambda request: None
         assert sidecar.client.refresh("m")["version"] == 2
+
+    def test_a_file_that_left_the_store_before_it_was_verified(self, sidecar, bucket, relay):
+        bucket.put({"m/1/w": "one", "m/2/w": "good", "m/LATEST": "1"})
+        sidecar.path("m")
+        background_check = self.bring_a_damaged_canary(sidecar, relay)
+        bucket.put({"m/3/w": "good", "m/LATEST": "3"})
+        bucket.delete("m/2/w")
+        background_check.open()
+        sidecar.ask("POST", "/v1/verify")
+
+        until(lambda: sidecar.ask("POST", "/v1/models/m/refresh").status == 200)
+        assert sidecar.status("m")["latest"] == 3
+        assert read(sidecar.path("m")) == {"w": b"good"}
+
+    def test_a_canary_that_overtakes_a_refresh(self, sidecar, bucket, relay, background):
+        bucket.put({"m/1/w": "one"})
+        sidecar.path("m")
+        bucket.put({"m/2/first": "first"})
+        download = relay.gate_reads("m/2/first")
+        relay.amend = lambda request, *answer: download(request) or answer
+        relay.fault = lambda request: None
+        refresh = background(sidecar.client.refresh, "m")
+        download.wait()
+        bucket.delete("m/2/first")
+        bucket.put({"m/2/w": "good"})
+        self.bring_a_damaged_canary(sidecar, relay)
+
+        download.open()
+        refresh.result()
+
+        assert read(sidecar.path("m")) in ({"w": b"one"}, {"w": b"good"})
+
+    def test_a_folder_that_takes_the_place_of_a_file(self, sidecar, bucket, relay):
+        bucket.put({"m.onnx": "one"})
+        sidecar.path("m")
+        bucket.put({"m/2/w": "good"})
+        heads, flip = iter([True]), flipping("m/2/w", times=1)
+        # A check in the background must not be what finds the damage.
+        slow = lambda r: r.method == "HEAD" and next(heads, False) and time.sleep(0.3)  # noqa: E731
+        relay.fault = lambda request: slow(request) or flip(request)
+
+        sidecar.load("m", version=2)
+
+        assert read(sidecar.path("m")) == {"w": b"good"}
+
+    @staticmethod
+    def bring_a_damaged_canary(sidecar, relay):
+        """Version 2 of `m`. Returns the gate at which its check in the background waits."""
+        heads, flip = iter([True]), flipping("m/2/w", times=1)
+        check = relay.gate(lambda r: r.method == "HEAD" and r.key == "m/2/w" and next(heads, False))
+        relay.fault = lambda request: check(request) or flip(request)
+        sidecar.path("m", version=2)
+        check.wait()
+        return check
 
 
 class TestAStoreThatDeniesHead:

@@ -58,8 +58,11 @@ class SingleFlight(Generic[K, T]):
         if self._tasks.get(key) is task:
             del self._tasks[key]
         error = None if task.cancelled() else task.exception()
-        # A source's or a disk's error is recorded where it happens. Any other is a bug.
-        if error and not self._waiters[task] and not isinstance(error, ModelShelfError | OSError):
+        if not error or self._waiters[task] or isinstance(error, ModelShelfError):
+            return  # A caller hears of it, or it is in a model's record already.
+        if isinstance(error, OSError):
+            log.warning("%s failed: %s", self._what, error)
+        else:
             log.error("%s failed", self._what, exc_info=error)
 
 

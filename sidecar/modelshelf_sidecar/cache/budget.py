@@ -7,14 +7,13 @@ from ..store.disk_cost import DiskCosts
 
 
 def budget_in_bytes(setting: Size | None, used: int, disk: DiskCosts) -> int:
-    """By default it is half of the space that the cache can have."""
+    """By default it is half of the space that the cache can have, but no less than it uses.
+
+    So a start on a volume that someone else has filled evicts nothing.
+    """
     free = disk.volume_free()
-    if setting:
-        budget = setting.bytes_of(disk.volume_size())
-    elif free < disk.least_budget:  # Someone has filled the volume. What is cached is to serve on.
-        budget = max(used, disk.least_budget)
-    else:
-        budget = max((used + free) // 2, disk.least_budget)
+    default = max((used + free) // 2, used, disk.least_budget)
+    budget = setting.bytes_of(disk.volume_size()) if setting else default
     if budget < disk.least_budget:
         raise BadRequest(
             f"a disk budget of {format_size(budget)} does not hold the cache's own records: "

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ..base import logs, threads
 from ..base.counters import Counters
 from ..base.logs import log
-from ..contract.errors import ModelInUse
+from ..contract.errors import ModelInUse, ModelShelfError
 from ..contract.sizes import Size
 from ..contract.wire import DiskStats
 from ..shared.backoff import Clock
@@ -40,6 +40,7 @@ _LOOK_AGAIN_SECONDS = 0.02
 # Few enough that their names, with those of the running fetches, fit in staging's one block.
 _RETIRE_AT_ONCE = 32
 _REMEMBER_GROWTH_SECONDS = 600
+_RETRY_IMMOVABLE_SECONDS = 30
 
 _LEASED = "a timed lease holds it: wait until that expires, or send DELETE /v1/leases/{}"
 _REMEDIES = {
@@ -89,6 +90,8 @@ class DiskCache:
         self._evicted: BoundedDict[str, bool] = BoundedDict(100_000)  # for space, by snapshot id
         self._unfinished: set[str] = set()  # the fetches that an earlier sidecar had begun
         self._leftovers: set[Path] = set()
+        # The snapshots whose folders we were not allowed to rename, and when to try each again.
+        self._immovable: dict[Snapshot, float] = {}
 
     # Start and stop
 
@@ -239,7 +242,13 @@ class DiskCache:
                 if holder := next(self._index.holders(snapshot), None):
                     remedy = _REMEDIES.get(holder, _LEASED.format(holder))
                     raise ModelInUse(f"cannot evict {what} version {snapshot.version}, as {remedy}")
-            return await self._remove(present, "on request")
+            removed = await self._remove(present, "on request")
+        if stuck := [snapshot for snapshot in present if snapshot in self._immovable]:
+            raise ModelShelfError(
+                f"cannot evict {what}, as the sidecar may not move {stuck[0].folder}: "
+                "give the sidecar's user that folder back"
+            )
+        return removed
 
     async def tidy(self) -> None:
         """Removes what is stale, and what a lowered budget has no room for, once it is idle."""
@@ -272,26 +281,26 @@ class DiskCache:
         One that grows passes the queue, where others may be waiting for the space that it holds.
         """
         is_growing, is_update = reservation in self._growing, reservation.replacing is not None
-        place = self._queue if not (is_growing or is_update) else nullcontext()
-        turn = self._queue if is_update and not is_growing else nullcontext()
+        for_the_whole_wait = self._queue if not (is_growing or is_update) else nullcontext()
+        for_each_look = self._queue if is_update and not is_growing else nullcontext()
         wait = _Wait(self._clock(), self._new_asker(), set())
-        async with place:
+        async with for_the_whole_wait:
             while True:
-                async with turn, self._lock:
-                    # Only during its turn, or two updates could hold each other's space.
+                async with for_each_look, self._lock:
+                    # Only during a look, or two updates could hold each other's space.
                     with holding(reservation.replacing):
                         if (pause := await self._evict_for(reservation, wait)) is None:
                             return self._claim(reservation)
                 is_late = self._clock() - wait.since > self._timing.give_way_after
                 if is_growing and is_late and self._growing[0] is not reservation:
-                    raise reservation.no_room(GaveWay)
+                    raise GaveWay
                 await asyncio.sleep(pause)
 
     async def _evict_for(self, reservation: Reservation, wait: "_Wait") -> float | None:
         """Returns None if there is room now, and otherwise the seconds until the next look."""
         ledger, began = self._ledger, self._clock()
         ledger.claim_present(reservation.owner, reservation.costs)
-        await self._delete_unfinished(self._continued_by(reservation))
+        await self._delete_unfinished(self._taken_over_by(reservation))
         while (short := ledger.shortfall(reservation.costs)) > 0:
             if victims := self._victims(short, self._index.is_idle):
                 if (pause := wait.protected_until(victims) - self._clock()) > 0:
@@ -337,12 +346,13 @@ class DiskCache:
         self._reserved[reservation] = min(self._reserved[reservation], sum(costs.values()))
 
     def _victims(self, short: int, may_go: Callable[[Snapshot], bool]) -> list[Snapshot] | None:
-        snapshots = self._index.snapshots
-        chosen = self._ledger.victims(short, (key for key in self._order if may_go(snapshots[key])))
+        snapshots, now = self._index.snapshots, self._clock()
+        movable = (key for key in self._order if self._immovable.get(snapshots[key], 0) <= now)
+        chosen = self._ledger.victims(short, (key for key in movable if may_go(snapshots[key])))
         return None if chosen is None else [snapshots[key] for key in chosen]
 
-    def _continued_by(self, reservation: Reservation) -> list[str]:
-        """The unfinished fetches whose blobs are all this reservation's now."""
+    def _taken_over_by(self, reservation: Reservation) -> list[str]:
+        """The unfinished fetches that it continues, and so has claimed all the blobs of."""
         return [
             owner
             for owner in self._unfinished
@@ -390,7 +400,7 @@ class DiskCache:
         if not (self._index.has(snapshot) and self._index.is_idle(snapshot)):
             return False
         if snapshot.folder:
-            if not disk.retire(self.folder, snapshot.folder):
+            if not self._move_to_staging(snapshot):
                 return False
             self._order.forget(snapshot.id)
             self._writeback.forget(snapshot.folder)
@@ -398,8 +408,19 @@ class DiskCache:
             name, version = self._index.model_of(snapshot).name, snapshot.version
             message = f"evicted {name!r} version {version} {why}"
             logs.event("eviction", name, message, version=version, bytes=snapshot.size, reason=why)
+        self._immovable.pop(snapshot, None)
         self._index.remove(snapshot)
         return True
+
+    def _move_to_staging(self, snapshot: Snapshot) -> bool:
+        assert snapshot.folder
+        try:
+            return disk.retire(self.folder, snapshot.folder)
+        except OSError as error:
+            if snapshot not in self._immovable:
+                log.warning("cannot evict %s: %s", snapshot.folder, error.strerror)
+            self._immovable[snapshot] = self._clock() + _RETRY_IMMOVABLE_SECONDS
+            return False
 
     async def _delete_unfinished(self, owners: Iterable[str]) -> None:
         dropped = self._unfinished.intersection(owners)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from ..base.logs import log
 from ..catalog.revision import Revision
 from ..contract.wire import Damage
 from ..store.snapshot import Snapshot
@@ -14,7 +15,8 @@ class CachedModel:
     """The snapshots of one source. Several names can lead to it, such as `m` and `m.onnx`."""
 
     source: str
-    names: dict[str, bool] = field(default_factory=dict)  # and whether each is pinned
+    names: set[str] = field(default_factory=set)
+    pinned_names: set[str] = field(default_factory=set)
     snapshots: list[Snapshot] = field(default_factory=list)
     current: dict[int, Snapshot] = field(default_factory=dict)  # what serves each version
     latest: Snapshot | None = None
@@ -39,7 +41,7 @@ class CachedModel:
         return damage
 
     def record_if_newer(self, version: int | None, asked_at: float) -> bool:
-        """False for an answer that a later one has overtaken, as happens to a slow fetch."""
+        """Records the answer's time, and returns True, unless a later answer has overtaken it."""
         self.answered_at[version] = max(asked_at, self.answered_at.get(version, asked_at))
         return self.answered_at[version] == asked_at
 
@@ -69,12 +71,15 @@ class Index:
         sound = (s for s in model.snapshots if not s.damaged) if model else ()
         return next(filter(revision.is_in, sound), None)
 
+    def needs_download(self, revision: Revision) -> bool:
+        return not (revision.is_in_place or self.copy_of(revision))
+
     def holders(self, snapshot: Snapshot) -> Iterator[str]:
         """Lazy, with the one that takes a system call last."""
         if snapshot.damaged and snapshot.folder and not snapshot.folder.exists():
             return  # There is nothing left to hold.
         model = self.model_of(snapshot)
-        if model.latest is snapshot and any(model.names.values()):
+        if model.latest is snapshot and model.pinned_names:
             yield "pin"
         yield from self._leases.get(snapshot.id, ())
         if snapshot.holds:
@@ -100,11 +105,13 @@ class Index:
             del self._leases[snapshot_id]
 
     def add_name(self, source: str, name: str, is_pinned: bool) -> CachedModel:
-        (model := self._model(source)).names[name] = is_pinned
+        (model := self._model(source)).names.add(name)
+        (model.pinned_names.add if is_pinned else model.pinned_names.discard)(name)
         return model
 
     def remove_name(self, model: CachedModel, name: str) -> None:
-        del model.names[name]
+        model.names.remove(name)
+        model.pinned_names.discard(name)
         self._forget_if_unused(model)
 
     def add(self, snapshot: Snapshot, marks: frozenset[Mark]) -> None:
@@ -130,20 +137,24 @@ class Index:
         del self.snapshots[snapshot.id]
         self._forget_if_unused(model)
 
-    def serve(self, snapshot: Snapshot, as_latest: bool, asked_at: float) -> None:
-        """Lets it serve its version, and perhaps the latest, unless a later answer came first."""
+    def serve(self, snapshot: Snapshot, as_latest: bool, asked_at: float) -> bool:
+        """Lets it serve its version, and perhaps the latest.
+
+        Returns False if a later answer of the source has decided otherwise for that version.
+        """
         assert snapshot.verified or not self.would_replace(snapshot, as_latest)
-        model = self.model_of(snapshot)
-        if model.record_if_newer(snapshot.version, asked_at):
+        model, version = self.model_of(snapshot), snapshot.version
+        if model.record_if_newer(version, asked_at):
             self._make_current(model, snapshot)
-            model.damage = [entry for entry in model.damage if entry["version"] != snapshot.version]
-        latest = model.latest
-        if as_latest and model.record_if_newer(None, asked_at):
-            latest = snapshot
-        latest = latest and model.current.get(latest.version)
-        if latest is not model.latest:
-            _move(Mark.LATEST, model.latest, latest)
-            model.latest = latest
+            model.damage = [entry for entry in model.damage if entry["version"] != version]
+        if model.current.get(version) is not snapshot:
+            return False
+        is_new_latest = as_latest and model.record_if_newer(None, asked_at)
+        is_new_revision_of_latest = model.latest and model.latest.version == version
+        if (is_new_latest or is_new_revision_of_latest) and model.latest is not snapshot:
+            _move(Mark.LATEST, model.latest, snapshot)
+            model.latest = snapshot
+        return True
 
     def withdraw(self, snapshot: Snapshot) -> None:
         """It serves no more, and stays for as long as someone holds it."""
@@ -193,4 +204,8 @@ class Index:
 
 
 def _move(mark: Mark, old: Snapshot | None, new: Snapshot | None) -> None:
-    mark.move(old.folder if old else None, new.folder if new else None)
+    """A mark matters only to the next start, so one that cannot be moved stops no swap."""
+    try:
+        mark.move(old.folder if old else None, new.folder if new else None)
+    except OSError as error:
+        log.warning("a restart may serve an earlier revision until it has polled: %s", error)

@@ -9,7 +9,7 @@ from ..store.snapshot import Snapshot
 from .ledger import Costs
 
 
-class GaveWay(CacheFull):
+class GaveWay(Exception):
     """Two fetches that each wait for more space could wait for ever, so the later one gives up.
 
     Its next try asks for all that it needs at once.
@@ -40,13 +40,13 @@ class Reservation:
             f"the whole budget is {budget:,} ({format_size(budget)}): raise --disk-budget"
         )
 
-    def no_room(self, kind: type[CacheFull] = CacheFull) -> CacheFull:
+    def no_room(self) -> CacheFull:
         if self.replacing:
-            return kind(
+            return CacheFull(
                 f"there is no room for {self.what} beside the revision that it is to replace, "
                 "which goes on serving: raise --disk-budget, or evict the model and load it again"
             )
-        return kind(
+        return CacheFull(
             f"there is no room for {self.what}, as what fills the cache is in use or pinned: "
             "try again, release or unpin a model, or raise --disk-budget"
         )

@@ -19,6 +19,9 @@ from .versions import Layout
 
 T = TypeVar("T")
 
+# Gives a revision's flaw, if an earlier fetch has shown one that no listing can.
+KnownFlaw = Callable[[Revision], ModelShelfError | None]
+
 # A flaw that is in this many versions in a row is in all of them, and each costs a download.
 _MAX_FETCHED_IN_VAIN = 3
 _ALL_FILES = Selection()
@@ -63,13 +66,12 @@ class Catalog:
         self,
         name: str,
         versions: Iterable[Version],
-        rejected: Mapping[str, ModelShelfError] = {},
+        known_flaw: KnownFlaw = lambda _: None,
         cached_latest: int | None = None,
     ) -> Lookup:
         """What the source has for each version, from one listing. An outage is raised.
 
-        `rejected` has the digests of revisions whose flaw showed only once they were fetched. A
-        flawed upload over `cached_latest` does not make a lower version the latest.
+        A flawed upload over `cached_latest` does not make a lower version the latest.
         """
         if (source := self.source_of(name)) is None:
             raise self._unknown(name)
@@ -79,7 +81,7 @@ class Catalog:
             layout = _or_refusal(lambda: self._find(name, source))
             if isinstance(layout, Refusal):
                 return Lookup(dict.fromkeys(versions, layout))
-            tried = {v: self._try(name, layout, v, rejected, cached_latest) for v in versions}
+            tried = {v: self._try(name, layout, v, known_flaw, cached_latest) for v in versions}
             outcomes = {version: _verdict(candidates) for version, candidates in tried.items()}
             if not isinstance(outcomes.get(None), Revision):
                 return Lookup(outcomes, layout.versions)
@@ -130,7 +132,7 @@ class Catalog:
         name: str,
         layout: Layout,
         version: Version,
-        rejected: Mapping[str, ModelShelfError],
+        known_flaw: KnownFlaw,
         cached_latest: int | None,
     ) -> list[Outcome]:
         """The candidates for a version, the best first, up to the first that can serve."""
@@ -145,8 +147,8 @@ class Catalog:
                     flaws.append(_flawed(listed, revision.error))
                     continue
                 check_servable(revision)
-                if revision.digest in rejected:
-                    flaws.append(_flawed(revision, rejected[revision.digest]))
+                if flaw := known_flaw(revision):
+                    flaws.append(_flawed(revision, flaw))
                     in_vain += 1
                 elif incomplete := _or_refusal(partial(check_complete, revision)):
                     flaws.append(_flawed(revision, incomplete.error))

@@ -36,6 +36,7 @@ _BESIDE_SIGNATURE = re.compile(
     _FLAGS,
 )
 _TOKEN = re.compile(r"(access_|auth_|private_)?token|jwt", _FLAGS)
+# It decides the keys of stored snapshots, so it does not grow with the formats.
 _NAMES_A_MODEL = re.compile(
     r"\.(onnx|safetensors|gguf|bin|pt[2h]?|ckpt|keras|h5|tflite|joblib|pkl|[mt]ar|t?gz|zip)$",
     _FLAGS,

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import NamedTuple
 
 from ..base import threads
@@ -10,7 +10,7 @@ from ..base.counters import Counters
 from ..base.tasks import SingleFlight
 from ..cache.disk_cache import DiskCache
 from ..cache.index import Index
-from ..cache.reservation import Reservation
+from ..cache.reservation import GaveWay, Reservation
 from ..catalog.revision import Revision
 from ..contract.digest import digest
 from ..shared.backoff import Clock
@@ -60,7 +60,9 @@ class Fetcher:
             if revision.is_in_place:
                 return await self._use_in_place(revision)
             try:
-                return await self._fetch(request)
+                while True:
+                    with suppress(GaveWay):  # It queues again, now for all the space that it needs.
+                        return await self._fetch(request)
             except FileNotFoundError:
                 raise Changed(
                     "someone keeps deleting files in the cache folder: stop that"

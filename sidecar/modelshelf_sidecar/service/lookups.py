@@ -1,13 +1,20 @@
 """Asks a model's source what it has, and records how that went."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
 from ..base import logs
 from ..catalog.catalog import Catalog
 from ..catalog.lookup import Lookup, Version
-from ..contract.errors import BadRequest, ModelNotFound, ModelShelfError, UpstreamError
+from ..catalog.revision import Revision
+from ..contract.errors import (
+    BadRequest,
+    InvalidModel,
+    ModelNotFound,
+    ModelShelfError,
+    UpstreamError,
+)
 from ..sources.base import RootMissing
 from .model_state import ModelState
 from .model_table import ModelTable
@@ -24,25 +31,38 @@ class Lookups:
         self._clock = timing.clock
         self._not_found = NotFound(catalog, timing.not_found_seconds, timing.clock)
 
-    async def look_up(self, state: ModelState, versions: Iterable[Version], since: float) -> Lookup:
-        """It passes over the flawed revisions that were backing off at the time `since`."""
-        latest = state.serving(None)
+    async def look_up(
+        self,
+        state: ModelState,
+        versions: Iterable[Version],
+        flawed: Mapping[int, InvalidModel] = {},
+        grace: float = 0,
+    ) -> Lookup:
+        """It passes over the `flawed` versions, and the flawed revisions that are backing off.
+
+        A revision counts as backing off for `grace` seconds after its pause.
+        """
+        flaws, latest = state.flaws(self._clock() - grace), state.serving(None)
+
+        def known_flaw(revision: Revision) -> ModelShelfError | None:
+            return flawed.get(revision.version) or flaws.get(revision.digest)
+
         cached_latest = latest.version if latest and latest.folder else None
         with self._missing_root_is_an_outage(state.name):
-            return await self._catalog.look_up(
-                state.name, versions, state.rejected(since), cached_latest
-            )
+            return await self._catalog.look_up(state.name, versions, known_flaw, cached_latest)
 
-    async def look_up_requested(self, state: ModelState, version: Version, since: float) -> Lookup:
+    async def look_up_requested(
+        self, state: ModelState, version: Version, flawed: Mapping[int, InvalidModel] = {}
+    ) -> Lookup:
         """For a name and version that a caller has given, and that may well not exist."""
-        look_up = partial(self.look_up, state, [version], since)
+        look_up = partial(self.look_up, state, [version], flawed)
         with self._missing_root_is_an_outage(state.name):
-            return await self._not_found.screen(state, version, look_up)
+            return await self._not_found.unless_ruled_out(state, version, look_up)
 
     async def preview(self, name: str) -> Lookup:
         """What a load of the latest would find."""
         with self._table.using(name) as state:
-            return await self.look_up_requested(state, None, since=self._clock())
+            return await self.look_up_requested(state, None)
 
     def raise_if_just_refused(self, name: str, version: Version) -> None:
         with self._missing_root_is_an_outage(name):

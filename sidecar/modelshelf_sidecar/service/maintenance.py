@@ -62,7 +62,7 @@ class Maintenance:
                 log.info("going on without %r, which a preload or a pin names", name)
                 if isinstance(error, UpstreamError):
                     with self._table.using(name) as state:
-                        state.is_awaited = True
+                        state.awaits_preload = True
                         self._table.poll(state)
                 if error.code == UpstreamError.code:
                     on_outage()
@@ -75,7 +75,8 @@ class Maintenance:
         while True:
             await asyncio.sleep(self._seconds)
             if not folder.is_whole():
-                await asyncio.sleep(self._seconds)  # Whoever is deleting it would trip over us.
+                # An `rm -r` that is still running would fail on what we make.
+                await asyncio.sleep(self._seconds)
             try:
                 folder.restore()
                 if self._losses_mended != (losses := folder.losses):
@@ -87,7 +88,8 @@ class Maintenance:
                 self.folder_taken.set()
                 return
             except (OSError, ModelShelfError) as error:
-                if complaint != (complaint := str(error)):
+                if str(error) != complaint:  # Once, and not every second.
+                    complaint = str(error)
                     log.warning("cannot tidy the cache folder: %s", error)
 
     async def _keep_retrying_leftovers(self) -> None:

@@ -18,7 +18,7 @@ class Check(NamedTuple):
 
     at: float  # in seconds since the epoch
     versions: list[int]
-    held_below: int | None = None
+    held_below: int | None = None  # the highest version, if LATEST names a lower one
     error: Problem | None = None
 
 
@@ -27,7 +27,7 @@ class Change(NamedTuple):
 
     fingerprint: str  # the same for as long as the source stands still
     version: int | None = None  # None if the source has nothing that can serve
-    tried: str = ""  # the digest of the revision that was last fetched for it
+    failed_digest: str = ""  # of the last revision that could not be adopted for this change
 
 
 @dataclass(eq=False, slots=True)
@@ -39,7 +39,7 @@ class ModelState:
     changes: dict[Version, Change] = field(default_factory=dict)
     fetches: list[Progress] = field(default_factory=list)
     pin: Pin | None = None
-    is_awaited: bool = False  # An outage has put its preload off, so polls are to fetch it.
+    awaits_preload: bool = False  # An outage has put its preload off, so polls are to fetch it.
     users: int = 0  # the tasks that are working with this record
 
     def serving(self, version: Version) -> Snapshot | None:
@@ -48,28 +48,28 @@ class ModelState:
     def followed(self) -> dict[Version, Snapshot | None]:
         """The versions that are kept up to date, and what serves each of them."""
         followed: dict[Version, Snapshot | None] = {}
-        if (latest := self.serving(None)) or self.pin or self.is_awaited:
+        if (latest := self.serving(None)) or self.pin or self.awaits_preload:
             followed[None] = latest
         for version, snapshot in self.cached.current.items() if self.cached else ():
             followed[version] = snapshot
         return followed
 
-    def has_seen(self, version: Version) -> bool:
+    def knows_of(self, version: Version) -> bool:
         """Whether the source is known to have had that version."""
         if version is None or self.serving(version):
             return self.cached is not None
         return self.check is not None and version in self.check.versions
 
-    def rejected(self, since: float) -> dict[str, ModelShelfError]:
-        """The revisions that were fetched and found flawed, and were backing off at that time."""
+    def flaws(self, backing_off_at: float) -> dict[str, ModelShelfError]:
+        """By digest, the revisions that were found flawed and were not to be tried at that time."""
         return {
             digest: failure.error()
             for digest, failure in self.failures.items()
-            if issubclass(failure.kind, InvalidModel) and failure.until > since
+            if issubclass(failure.kind, InvalidModel) and failure.until > backing_off_at
         }
 
     @property
     def is_in_use(self) -> bool:
         """Otherwise the record is only history, and may be forgotten."""
         has_snapshots = self.cached and self.cached.snapshots
-        return bool(has_snapshots or self.pin or self.is_awaited or self.users)
+        return bool(has_snapshots or self.pin or self.awaits_preload or self.users)

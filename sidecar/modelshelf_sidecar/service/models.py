@@ -10,7 +10,6 @@ from ..base import logs, threads
 from ..base.events import Event, Events
 from ..base.tasks import SingleFlight, WaitLimit
 from ..cache.index import Index
-from ..cache.reservation import GaveWay
 from ..catalog.lookup import Version
 from ..catalog.revision import Revision
 from ..contract.errors import (
@@ -73,24 +72,23 @@ class Models:
     async def resolve(self, name: str, version: Version, is_refresh: bool = False) -> Snapshot:
         """Asks the source, and swaps in the best revision that turns out to be sound."""
         clock, pauses = self._timing.clock, self._timing.requests.pauses()
-        lookups, began, lookup = self._lookups, clock(), None
+        lookups, lookup = self._lookups, None
+        flawed: dict[int, InvalidModel] = {}  # Each version is fetched in vain only once.
         with self._table.using(name) as state:
             try:
                 while True:
                     asked_at = clock()
                     if is_refresh:
-                        lookup = await lookups.look_up(state, [version], since=began)
+                        lookup = await lookups.look_up(state, [version], flawed)
                     else:
-                        lookup = await lookups.look_up_requested(state, version, since=began)
+                        lookup = await lookups.look_up_requested(state, version, flawed)
                     revision = lookup.revision(version)
                     try:
                         if snapshot := await self.swap(state, version, revision, asked_at):
                             lookups.record_answer(state, lookup, lookup.passed_over)
                             return snapshot
-                    except InvalidModel:
-                        pass  # The next lookup passes over it, and a lower version may still do.
-                    except GaveWay:
-                        pass  # It queues again, now for all the space that it needs.
+                    except InvalidModel as flaw:  # A lower version may still do.
+                        flawed[revision.version] = flaw
                     except Changed:
                         if (pause := next(pauses, None)) is None:
                             raise
@@ -102,21 +100,23 @@ class Models:
     async def swap(
         self, state: ModelState, version: Version, revision: Revision, asked_at: float
     ) -> Snapshot | None:
-        """Fetches the revision and lets it serve, unless a later answer of the source came first.
+        """Fetches the revision, and lets it serve in place of what did.
 
-        Returns None if the snapshot was evicted, or found damaged, before it could serve.
+        Returns None if the snapshot was meanwhile evicted, found damaged, or overtaken by a later
+        answer of the source.
         """
         old, as_latest = state.serving(version), version is None
         with self._backing_off(state, revision, asked_at), explained_disk_errors():
             snapshot = await self._fetcher.get(self._fetch_request(state, revision, old))
-            if self._index.is_sound(snapshot) and self._needs_verifying(snapshot, as_latest):
+            if self._needs_verifying(state, snapshot, as_latest):
                 await self._verifier.verify_now(snapshot, revision)
             if not self._index.is_sound(snapshot):
                 return None
             self._table.link(state.name, snapshot.source)
-            self._index.serve(snapshot, as_latest, asked_at)
+            if not self._index.serve(snapshot, as_latest, asked_at):
+                return None
         if as_latest:
-            state.is_awaited = False
+            state.awaits_preload = False
         if old and (new := state.serving(version)) and new is not old:
             change = f"is served by version {new.version} ({new.revision:.12})"
             self._announce(state, new, f"{change} in place of {old.version} ({old.revision:.12})")
@@ -143,7 +143,7 @@ class Models:
     def _fetch_request(
         self, state: ModelState, revision: Revision, old: Snapshot | None
     ) -> FetchRequest:
-        """Only a caller that has nothing else is spared the wait for the store's checksums."""
+        """The store's checksums are put off until after the answer only on a plain cold load."""
         model = self._index.models.get(revision.key)
         was_damaged = model is not None and model.is_damaged(revision.version)
         verify_first = self._always_verify_first or old is not None or was_damaged
@@ -151,9 +151,13 @@ class Models:
             state.name, revision, old, verify_first, partial(self._table.showing, state)
         )
 
-    def _needs_verifying(self, snapshot: Snapshot, as_latest: bool) -> bool:
-        """An earlier request may have brought it, and the background has yet to get to it."""
-        return not snapshot.verified and self._index.would_replace(snapshot, as_latest)
+    def _needs_verifying(self, state: ModelState, snapshot: Snapshot, as_latest: bool) -> bool:
+        """Whether it is to replace a snapshot, and the background has yet to verify it."""
+        if snapshot.verified or not self._index.is_sound(snapshot):
+            return False
+        # The name may have led elsewhere so far, as when the folder `m` follows `m.onnx`.
+        replaces_source = state.cached and state.cached.source != snapshot.source
+        return bool(replaces_source) or self._index.would_replace(snapshot, as_latest)
 
     @contextmanager
     def _backing_off(
@@ -161,7 +165,7 @@ class Models:
     ) -> Iterator[None]:
         """Refuses a download that has just failed, as each try may evict others for nothing."""
         failure = state.failures.backing_off(revision.digest)
-        is_download = not (revision.is_in_place or self._index.copy_of(revision))
+        is_download = self._index.needs_download(revision)
         if failure and is_download and not issubclass(failure.kind, CacheFull | Changed):
             raise failure.error()
         try:

@@ -24,6 +24,7 @@ from .model_state import ModelState
 FLOOD_COUNT, FLOOD_SECONDS = 50, 10  # So many refusals within that time are a flood.
 MAX_LISTED = 20_000  # A folder with more entries takes too long to list for this.
 
+_TOO_LARGE_SECONDS = 600  # before such a folder is listed again
 _REMEMBERED = 10_000
 
 
@@ -48,11 +49,11 @@ class NotFound:
     def raise_if_recent(self, name: str, version: Version) -> None:
         self._refusals.raise_if_backing_off((name, version))
 
-    async def screen(
+    async def unless_ruled_out(
         self, state: ModelState, version: Version, look_up: Callable[[], Awaitable[Lookup]]
     ) -> Lookup:
         """Runs the lookup unless, during a flood, a recent listing lacks the name or version."""
-        if state.has_seen(version):
+        if state.knows_of(version):
             return await look_up()
         # The turns keep a burst from queueing for the source before it is seen to be a flood.
         async with self._turns[self._catalog.host_of(state.name)]:
@@ -122,15 +123,16 @@ class NotFound:
         return False
 
     async def _list(self, path: str) -> _Folder:
-        began, names, missing_root = self._clock(), None, None
+        began, names, missing_root, seconds = self._clock(), None, None, self._seconds
         try:
-            names = await self._catalog.names_in(path, MAX_LISTED)
+            if (names := await self._catalog.names_in(path, MAX_LISTED)) is None:
+                seconds = _TOO_LARGE_SECONDS
         except RootMissing as error:
             missing_root = str(error)
         except UpstreamError:  # Each name's own lookup will say so, if it fails too.
             pass
         now = self._clock()
         # A slow listing stands for longer, so that listing takes a fifth of the time at most.
-        until = now + max(self._seconds, 4 * (now - began))
+        until = now + max(seconds, 4 * (now - began))
         folder = self._folders[path] = _Folder(until, names, missing_root)
         return folder

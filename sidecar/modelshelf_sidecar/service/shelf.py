@@ -162,6 +162,7 @@ class Shelf:
         return sorted({snapshot.version for snapshot in await self.cache.evict(repr(name), chosen)})
 
     async def refresh(self, name: str, wait: bool = False) -> Refreshed:
+        """It goes on if the caller hangs up, since aiohttp is not told to cancel handlers."""
         async with self.models.waiting():
             refreshed = await self._updater.refresh(name)
             if wait:

@@ -33,6 +33,7 @@ class Failure:
 
     kind: type[ModelShelfError]
     message: str
+    backoff: Backoff
     pause: float
     until: float
 
@@ -52,12 +53,14 @@ class Failures(Generic[K]):
     def record(self, key: K, error: ModelShelfError, backoff: Backoff = USUAL_BACKOFF) -> Failure:
         """A failure during the pause does not lengthen it: callers of one attempt fail together."""
         now, earlier = self._clock(), self._last.get(key)
+        if earlier and earlier.backoff != backoff:  # It was a failure of another kind.
+            earlier = None
         if earlier and now < earlier.until:
             pause, until = earlier.pause, earlier.until
         else:
             pause = backoff.after(earlier.pause if earlier else None)
             until = now + pause
-        failure = self._last[key] = Failure(type(error), str(error), pause, until)
+        failure = self._last[key] = Failure(type(error), str(error), backoff, pause, until)
         return failure
 
     def last(self, key: K) -> Failure | None:

@@ -21,7 +21,7 @@ class Snapshot:
     claims: tuple[Claim, ...] = ()  # the user's checksums that a local model has passed
     damaged: bool = False  # kept only for those that held it when that was found
     verified: bool = False  # Its files have been compared with whatever checksums the store has.
-    checking: bool = False  # The background has yet to read its files.
+    checking: bool = False  # The background has yet to read its files, and to keep their digests.
     protected_until: float = 0.0  # Until then, a caller may be on its way to lock it.
     holds: int = 0  # of the sidecar's own
 

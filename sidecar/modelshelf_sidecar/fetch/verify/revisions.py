@@ -47,6 +47,7 @@ async def verify_against_store(plan: FetchPlan, digests: FileDigests) -> list[Pa
         try:
             digest = await threads.VERIFY_NOW.run(digests.of, locate(file.path), file, store)
         except ChecksumMismatch as cause:
+            plan.blobs.mark_corrupt(str(file.blob))  # The next try must not share it again.
             raise ChecksumMismatch(
                 f"in {root}, {file.path!r} {cause}: upload it again; if it is sound there, "
                 "check the network and any proxy, and run `modelshelf verify`"

@@ -12,7 +12,7 @@ from ...checksums import declared
 from ...contract.errors import ChecksumMismatch, InvalidModel
 from ...store.digests import FileDigest, read_digests
 from ...store.record import FILES, RECORD, Record, StoredFile, read_record
-from .store import FileDigests, StoreCheck, StoreDown
+from .store import FileDigests, NoVerdict, StoreCheck
 
 
 class Flaw(NamedTuple):
@@ -28,7 +28,7 @@ class Findings(NamedTuple):
     flaws: list[Flaw]
     files: int = 0
     new_digests: list[FileDigest] | None = None  # to keep with the snapshot, for a later `verify`
-    outage: str | None = None  # why some files could not be compared with their checksums
+    no_verdict: str | None = None  # why some files could not be compared with their checksums
 
 
 def inspect(
@@ -41,7 +41,7 @@ def inspect(
         return Findings([Flaw(RECORD, "was changed or removed")])
     earlier = read_digests(folder, len(record.files))
     store = None if earlier else store_of(record)
-    flaws, found, outage = [], [], None
+    flaws, found, no_verdict = [], [], None
     for position, file in enumerate(record.files):
         raise_if_cancelled()
         path, is_confirmed = folder / FILES / file.path, False
@@ -51,16 +51,16 @@ def inspect(
                 if earlier and digest.sha256 != earlier[position].sha256:
                     raise ChecksumMismatch("was changed")
                 is_confirmed = bool(earlier or digest.against)
-            except StoreDown as error:
-                outage = outage or str(error)
+            except NoVerdict as error:
+                no_verdict = no_verdict or str(error)
             if not is_confirmed and path.stat().st_mtime_ns > published_ns:
                 raise ChecksumMismatch("was changed")
         except (ChecksumMismatch, OSError) as error:
             flaws.append(_flaw(path, file, error, blobs))
     if not record.has_digests and not flaws:  # Its release did not enforce the user's checksums.
         flaws += _against_declared(folder, record)
-    keep = record.has_digests and not (earlier or flaws or outage)
-    return Findings(flaws, len(record.files), found if keep else None, outage)
+    keep = record.has_digests and not (earlier or flaws or no_verdict)
+    return Findings(flaws, len(record.files), found if keep else None, no_verdict)
 
 
 def contents_of(folder: Path, record: Record) -> declared.Contents:

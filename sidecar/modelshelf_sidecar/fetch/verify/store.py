@@ -13,8 +13,8 @@ from ...store.record import StoredFile
 _REMEMBERED_FILES = 10_000
 
 
-class StoreDown(UpstreamError):
-    """A file cannot be verified now."""
+class NoVerdict(UpstreamError):
+    """A file cannot be verified now, as its store is down or no longer has it."""
 
 
 class StoreCheck:
@@ -29,19 +29,19 @@ class StoreCheck:
         self._is_down = False  # Each question to a store that is down takes all its retries.
 
     def compare(self, path: Path, file: File) -> FileDigest:
-        """Raises ChecksumMismatch if the file differs, and StoreDown if that cannot be told."""
+        """Raises ChecksumMismatch if the file differs, and NoVerdict if that cannot be told."""
         try:
             return self._compare(path, file)
-        except Changed:
-            if self._strict:
+        except Changed as error:
+            if self._strict:  # Its fetch starts again, from a new listing.
                 raise
-            return _unchecked(path)  # The store has another file now, which a poll will fetch.
+            raise NoVerdict(str(error)) from None
 
     def _compare(self, path: Path, file: File) -> FileDigest:
         listed = self._root.listed_checksum(file)
         try:
             checksum = listed or self._ask(file)  # First, so that no file is hashed in vain.
-        except StoreDown:
+        except NoVerdict:
             if not self._strict:
                 raise
             if (own := _unchecked(path)).sha256 != self._read_again(file):
@@ -66,12 +66,12 @@ class StoreCheck:
     def _ask(self, file: File) -> Checksum | None:
         """None if the store has no checksum for it."""
         if self._is_down:
-            raise StoreDown(f"{self._root} does not tell its checksums")
+            raise NoVerdict(f"{self._root} does not tell its checksums")
         try:
             return self._root.checksum(file)
         except (Interrupted, UpstreamDenied) as error:
             self._is_down = True
-            raise StoreDown(str(error)) from None
+            raise NoVerdict(str(error)) from None
         except Changed:
             raise
         except UpstreamError:  # It does not understand the question.
@@ -80,7 +80,7 @@ class StoreCheck:
     def _ask_or(self, listed: Checksum, file: File) -> Checksum | None:
         try:
             return self._ask(file)
-        except (StoreDown, Changed):
+        except (NoVerdict, Changed):
             return listed
 
     def _read_again(self, file: File) -> str:
@@ -90,7 +90,7 @@ class StoreCheck:
         except Changed:
             raise
         except UpstreamError as error:
-            raise StoreDown(f"{file.path!r} may be damaged, and {error}") from None
+            raise NoVerdict(f"{file.path!r} may be damaged, and {error}") from None
 
 
 class FileDigests:

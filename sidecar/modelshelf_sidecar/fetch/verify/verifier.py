@@ -56,7 +56,8 @@ class Verifier:
         while True:
             (snapshot, pause), is_done = await self._queue.get(), False
             try:
-                is_done = not (await self._inspect(snapshot, self.digests, self._store_of)).outage
+                findings = await self._inspect(snapshot, self.digests, self._store_of)
+                is_done = not findings.no_verdict
             finally:
                 snapshot.checking = not is_done
                 if not is_done:
@@ -72,8 +73,8 @@ class Verifier:
             findings = await self._inspect(
                 snapshot, self.digests, lambda _: store, threads.VERIFY_NOW
             )
-        if findings.outage and self._index.is_sound(snapshot):
-            raise UpstreamError(findings.outage)
+        if findings.no_verdict and self._index.is_sound(snapshot):
+            raise UpstreamError(findings.no_verdict)
 
     async def verify_all(self, models: list[CachedModel]) -> Verified:
         """Also lists, once, what was found in the background and has not been fetched again."""
@@ -95,7 +96,7 @@ class Verifier:
         return {
             "snapshots": len(snapshots),
             "files": sum(findings.files for findings in found),
-            "unchecked": sum(findings.outage is not None for findings in found),
+            "unchecked": sum(findings.no_verdict is not None for findings in found),
             "damaged": damaged,
         }
 
@@ -116,7 +117,7 @@ class Verifier:
             return Findings([], findings.files)
         if findings.flaws:
             self._withdraw_with_sharers(snapshot, findings.flaws)
-        elif not findings.outage:
+        elif not findings.no_verdict:
             snapshot.verified = True
         if findings.new_digests:
             try:
@@ -134,18 +135,18 @@ class Verifier:
         with suppress(ModelNotFound, UpstreamError):
             outcome = (await self._catalog.look_up(name, [version])).outcomes[version]
             if outcome.local_path != snapshot.path:
-                return Findings([], outage=unreachable)
+                return Findings([], no_verdict=unreachable)
             if isinstance(outcome, Refusal):
                 self._withdraw_with_sharers(snapshot, [Flaw(None, str(outcome.error))])
                 return Findings([])
             try:
                 with reading(root := outcome.local_root):
                     claims = await verify_declared(outcome, root.joinpath)
-                    return Findings([], len(claims), outage=None if claims else unreachable)
+                    return Findings([], len(claims), no_verdict=None if claims else unreachable)
             except InvalidModel as error:
                 self._withdraw_with_sharers(snapshot, [Flaw(None, str(error))])
                 return Findings([], len(snapshot.claims))
-        return Findings([], outage=unreachable)
+        return Findings([], no_verdict=unreachable)
 
     def _withdraw_with_sharers(self, snapshot: Snapshot, flaws: list[Flaw]) -> None:
         self._withdraw(snapshot, flaws)

@@ -12,6 +12,10 @@ from ...catalog.revision import Revision
 from ...store.snapshot import Snapshot
 from ..model_state import Change
 
+# A flawed revision is passed over for this many polls after its pause. That must be enough for a
+# lower version to be adopted, or each try of the flawed one would start its count again.
+POLLS_WITHOUT_FLAWED = 3
+
 Serving = Mapping[Version, Snapshot | None]  # the versions that are followed
 Found = Mapping[Version, Outcome]
 
@@ -48,7 +52,7 @@ def changes(
     for version, snapshot in serving.items():
         if not _serves(snapshot, found[version]):
             before, now = seen_before.get(version), _change(snapshot, found[version])
-            seen[version] = before if before and before.fingerprint == now.fingerprint else now
+            seen[version] = before if before and _is_same(before, now) else now
     return seen
 
 
@@ -65,9 +69,9 @@ def _poll_steps(
     found: Found,
 ) -> Iterator[Step]:
     for step in after_refresh(serving, found):
-        if now.get(step.version) == before.get(step.version) or step.action is Action.KEEP:
+        if step.action is Action.KEEP or _is_same(before.get(step.version), now[step.version]):
             yield step
-        elif step.version is None and (passed := _passed_latest(serving[None], before, found)):
+        elif step.version is None and (passed := _previous_latest(serving[None], before, found)):
             yield Step(None, Action.ADOPT, passed)
         else:
             yield step._replace(action=Action.WAIT)
@@ -86,6 +90,10 @@ def _action(version: Version, serving: Serving, found: Found) -> Action:
     # A cached copy outlasts a flawed upload, but a local model may be that very upload.
     is_lost = outcome.is_deletion or snapshot.path == outcome.local_path
     return Action.WITHDRAW if is_lost else Action.WAIT
+
+
+def _is_same(before: Change | None, now: Change) -> bool:
+    return before is not None and before.fingerprint == now.fingerprint
 
 
 def _serves(snapshot: Snapshot | None, outcome: Outcome) -> bool:
@@ -107,10 +115,13 @@ def _change(snapshot: Snapshot | None, outcome: Outcome) -> Change:
     return Change(outcome.digest if is_same_version else outcome.own_digest, outcome.version)
 
 
-def _passed_latest(
+def _previous_latest(
     old: Snapshot | None, before: Mapping[Version, Change], found: Found
 ) -> Revision | None:
-    """Where versions come faster than polls, the last poll's latest is what has stood still."""
+    """What the last poll saw as the latest, if it is unchanged and a newer one has come since.
+
+    Where versions come faster than polls, no latest would otherwise ever be seen twice.
+    """
     if not (old and (change := before.get(None))):
         return None
     passed, newest = found[change.version], found[None]

@@ -95,5 +95,5 @@ class Poller:
                 del self._checked_before[name]
                 self._book(max(tally.listings - 1, 0))  # Pages and retries are paid for afterwards.
                 queue.record_check(name, now := self._clock())
-            if any(not change.tried for change in state.changes.values()):
+            if any(not change.failed_digest for change in state.changes.values()):
                 queue.record_use(name, now)  # Its second look must not wait behind all the others.

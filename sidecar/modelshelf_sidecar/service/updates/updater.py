@@ -28,9 +28,6 @@ from ..models import Models
 from . import policy
 from .policy import Action, Step
 
-# A flawed revision is passed over for this many polls more, so that a lower one is seen twice.
-_POLLS_WITHOUT_FLAWED = 3
-
 
 class Updater:
     def __init__(
@@ -69,8 +66,8 @@ class Updater:
         asked_at, before = self._clock(), state.changes
         versions = policy.versions_to_look_up(state.followed(), before)
         try:
-            since = asked_at - _POLLS_WITHOUT_FLAWED * interval
-            lookup = await self._lookups.look_up(state, versions, since)
+            grace = policy.POLLS_WITHOUT_FLAWED * interval
+            lookup = await self._lookups.look_up(state, versions, grace=grace)
         except ModelShelfError as error:
             self._counters.poll_failures += 1
             self._lookups.record_failure(state, None, None, error)
@@ -95,7 +92,7 @@ class Updater:
         if not (followed := state.followed()).keys() - {None, besides}:
             return
         asked_at = self._clock()
-        lookup = await self._lookups.look_up(state, followed, since=asked_at)
+        lookup = await self._lookups.look_up(state, followed)
 
         async def apply(step: Step) -> None:
             if step.version not in (None, besides):
@@ -111,15 +108,14 @@ class Updater:
         revision = step.outcome
         assert isinstance(revision, Revision)
         change = state.changes[step.version]
-        if not any(map(state.failures.backing_off, (revision.digest, change.tried))):
+        if not any(map(state.failures.backing_off, (revision.digest, change.failed_digest))):
             adopt = partial(self._adopt, state.name, step, lookup, asked_at)
             self._updates.start((state.name, step.version, change.fingerprint), adopt)
 
     async def _adopt(self, name: str, step: Step, lookup: Lookup, asked_at: float) -> None:
         revision = step.outcome
         assert isinstance(revision, Revision)
-        is_download = not (revision.is_in_place or self._index.copy_of(revision))
-        is_large = is_download and revision.size > SMALL_MODEL_BYTES
+        is_large = self._index.needs_download(revision) and revision.size > SMALL_MODEL_BYTES
         with self._table.using(name) as state:
             try:
                 async with self._slots if is_large else nullcontext():
@@ -128,14 +124,14 @@ class Updater:
                 if (
                     change := state.changes.get(step.version)
                 ) and change.version == revision.version:
-                    state.changes[step.version] = change._replace(tried=revision.digest)
+                    state.changes[step.version] = change._replace(failed_digest=revision.digest)
                 self._lookups.record_failure(state, step.version, None, error)
             else:
                 if step.version is None:
                     self._lookups.record_answer(state, lookup, lookup.passed_over)
 
     async def _apply(self, state: ModelState, step: Step, asked_at: float) -> None:
-        """What is kept goes through the swap too, which sees that its files are there."""
+        """A refresh also applies KEEP, since the swap sees that the files are still there."""
         followed = state.followed()
         if step.version not in followed or step.action is Action.WAIT:  # It may have been evicted.
             return
@@ -157,7 +153,7 @@ def _first_error(state: ModelState, steps: list[Step], lookup: Lookup) -> ModelS
             if version is None or not (outcome.is_deletion and lookup.versions):
                 return outcome.error
             continue
-        tried = change.tried if (change := state.changes.get(version)) else ""
+        tried = change.failed_digest if (change := state.changes.get(version)) else ""
         if failure := state.failures.last(outcome.digest) or state.failures.last(tried):
             return failure.error()
     return lookup.passed_over
