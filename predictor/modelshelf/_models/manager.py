@@ -72,46 +72,49 @@ class ModelManager:
 
     # Loading one key
 
-    def _load(self, state: KeyState, may_fall_back: bool) -> LoadedModel:
+    def _load(self, state: KeyState, candidate: Candidate) -> LoadedModel:
         """Returns the model that now serves the key, acquired. The caller holds the key's lock."""
         key, me = state.key, threading.get_ident()
-        is_nested = partial(wait_graph.is_needed_by_a_loader, state)
-        candidate, first_error = Candidate(key), None
-        while True:
-            files = None
-            try:
-                # 1. Get the files from the sidecar, which fetches them if it must.
-                files = self._files.lease(candidate)
-                with self._only_load_of(files, state) as revision, self._cache.holding(key) as old:
-                    if loaded := self._cache.reuse(key, files, me):  # It is loaded already.
-                        files.close()
-                        break
-                    revision.failures.raise_if_backing_off(None)
-                    # 2. Wait for a turn and for room, which unloads idle models.
-                    estimate = self._loader.estimate(files, revision, replaces=old)
-                    asked_at = time.monotonic()
-                    with self._scheduler.turn(str(files), estimate, is_nested) as turn:
-                        # 3. Run the loader, and measure what the model takes.
-                        with self.counters.timed_load(asked_at):
-                            loaded = self._loader.load(files, revision, turn)
-                        # 4. Swap it in. The old model goes when its last call ends.
-                        self._cache.admit(key, loaded, turn.reservation, me)
-                    break
-            except ModelShelfError as error:
-                # 5. Remember why that failed, and fall back to a lower version if there is one.
-                if first_error is None:
-                    self._record_failure(state, Attempt.of(files), error)
-                    if not (may_fall_back and isinstance(error, _FLAWS)):
-                        raise
-                    first_error, fallbacks = error, self._files.fallbacks(key, files)
-                if (fallback := next(fallbacks, None)) is None:
-                    raise first_error from first_error.__cause__
-                candidate = fallback
-        if first_error:
-            log.warning("%r is served by %s: %s", key[0], candidate, first_error)
-        else:
-            self._clear_failure(state)
+        # 1. Get the files from the sidecar, which fetches them if it must.
+        files = state.last_files = self._files.lease(candidate)
+        with self._only_load_of(files, state) as revision, self._cache.holding(key) as old:
+            if loaded := self._cache.reuse(key, files, me):  # It is loaded already.
+                files.close()
+                return loaded
+            revision.failures.raise_if_backing_off(None)
+            # 2. Wait for a turn and for room, which unloads idle models.
+            estimate = self._loader.estimate(files, revision, replaces=old)
+            is_nested = partial(wait_graph.is_needed_by_a_loader, state)
+            asked_at = time.monotonic()
+            with self._scheduler.turn(str(files), estimate, is_nested) as turn:
+                # 3. Run the loader, and measure what the model takes.
+                with self.counters.timed_load(asked_at):
+                    loaded = self._loader.load(files, revision, turn)
+                # 4. Swap it in. The old model goes when its last call ends.
+                self._cache.admit(key, loaded, turn.reservation, me)
         return loaded
+
+    def _load_newest(self, state: KeyState, may_fall_back: bool) -> LoadedModel:
+        """Loads what the sidecar has for the key, and remembers why if that fails."""
+        state.last_files = None
+        try:
+            loaded = self._load(state, Candidate(state.key))
+        except ModelShelfError as error:
+            self._record_failure(state, Attempt.of(state.last_files), error)
+            if may_fall_back and isinstance(error, _FLAWS) and (lower := self._lower(state, error)):
+                return lower
+            raise
+        self._clear_failure(state)
+        return loaded
+
+    def _lower(self, state: KeyState, flaw: ModelShelfError) -> LoadedModel | None:
+        """The first lower version that loads."""
+        for candidate in self._files.fallbacks(state.key, state.last_files):
+            with suppress(ModelShelfError):
+                loaded = self._load(state, candidate)
+                log.warning("%s is served by %s: %s", state, candidate, flaw)
+                return loaded
+        return None
 
     @contextmanager
     def _only_load_of(self, files: LeaseTree, state: KeyState) -> Iterator[RevisionState]:
@@ -212,7 +215,7 @@ class ModelManager:
                 with state.lock:
                     self._cache.check_open()
                     loaded = self._cache.acquire(state.key, me, is_hit=False)
-                    loaded = loaded or self._load(state, may_fall_back=True)
+                    loaded = loaded or self._load_newest(state, may_fall_back=True)
             except BaseException as error:
                 if not self._fail_waiters(state, error):
                     return
@@ -281,7 +284,8 @@ class ModelManager:
     def _update(self, state: KeyState) -> None:
         with state.lock, suppress(ModelNotFound):
             if self._cache.serves(state.key):
-                self._cache.release(self._load(state, may_fall_back=False), threading.get_ident())
+                loaded = self._load_newest(state, may_fall_back=False)
+                self._cache.release(loaded, threading.get_ident())
 
     def _update_in_background(self, state: KeyState, revision: str | None) -> None:
         try:

@@ -47,13 +47,14 @@ class Waiter(NamedTuple):
 class KeyState:
     """All that is known of one key, besides which model serves it: the cache knows that.
 
-    `lock` is held for a whole miss or update, so that a key has one at a time. The manager's own
-    lock guards the other fields.
+    `lock` is held for a whole miss or update, so that a key has one at a time. It guards
+    `last_files`, and the manager's own lock guards the other fields.
     """
 
     key: Key
     failures: Failures[Attempt]  # only the last, so that another revision starts with no backoff
     lock: ForkSafeLock = field(default_factory=ForkSafeLock)
+    last_files: LeaseTree | None = None  # of the load under way, or of the last one
     waiters: dict[Future[LoadedModel], Waiter] = field(default_factory=dict)
     has_miss: bool = False
     is_miss_queued: bool = False  # No thread has taken the miss yet.
