@@ -45,7 +45,7 @@ def pytest_configure(config):
     isolate_environment()
     os.environ["OMP_WAIT_POLICY"] = "passive"  # Idle threads of torch would spin on the cores.
     gc.set_threshold(20_000)  # At the usual 700, collections are a tenth of importing torch.
-    forks.note_environment()
+    forks.install()
     if not hasattr(config, "workerinput"):
         # Under PYTHONDONTWRITEBYTECODE, every process would otherwise compile our code anew.
         for package in modelshelf, modelshelf_sidecar:
@@ -56,6 +56,8 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     is_marked = item.get_closest_marker("outside") or item.get_closest_marker("not_forked")
     forks.allowed = sys.platform == "linux" and not (is_marked or item.config.option.no_forks)
+    group = item.get_closest_marker("xdist_group")
+    forks.ml_libraries = forks.ML_LIBRARIES if group and group.args == ("torch",) else ()
     # The SDK collects garbage when it unloads, and need not go through what earlier tests imported.
     gc.collect()
     gc.freeze()

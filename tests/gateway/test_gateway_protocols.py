@@ -13,7 +13,7 @@ from support.helpers import write
 from support.models import network, place, save_exported, save_onnx, trained
 from support.servers import handler_model, under
 
-pytestmark = pytest.mark.xdist_group("gateway")  # They share two gateways.
+pytestmark = pytest.mark.xdist_group("torch")
 
 WEIGHTS = numpy.arange(8.0).reshape(4, 2)
 ROWS = [[0.0, 0.5, 1.0, 1.5], [1.0, 1.0, 2.0, 3.0]]
@@ -133,6 +133,7 @@ def test_several_inputs_and_outputs(real):
     assert unknown.json == {"error": "the model has no output 'z': it gives ['y']"}
 
 
+@pytest.mark.not_forked  # So the gateway imports three libraries at once, as the requests come.
 def test_batching_changes_no_answer(gateway, models):
     flags = "--max-batch-size", "8", "--max-batch-delay", "50ms", "--trust-code"
     batching = gateway("--models", models[0], *flags)

@@ -4,7 +4,6 @@
 """
 
 import random
-import subprocess
 import sys
 import time
 from collections import Counter
@@ -13,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from guarantees.chaos.publisher import BUSY, SIZES, Publisher
+from support.forks import popen
 from support.helpers import MiB, allocated, until
 from support.relay import CUT, FLIP, STALL, Answer
 from support.sidecar import OFTEN, environment
@@ -73,7 +73,7 @@ class Callers:
             self._log,
             str(self._started),
         ]
-        return subprocess.Popen(command, cwd=Path(__file__).parents[1], env=environment({}))
+        return popen(command, cwd=Path(__file__).parents[1], env=environment({}))
 
 
 @pytest.mark.long

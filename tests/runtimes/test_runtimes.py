@@ -323,6 +323,7 @@ def test_a_child_can_predict_after_its_parent_has(torch, models, tmp_path, progr
     assert status == 0
 
 
+@pytest.mark.not_forked  # A fork would have the library already.
 def test_the_first_model_of_a_library_counts_in_full(models, tmp_path, program):
     import joblib
     from sklearn.linear_model import LinearRegression

@@ -14,6 +14,7 @@ from support.sidecar import environment, run
 ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 
 
+@pytest.mark.xdist_group("torch")
 def test_a_loaded_model_keeps_its_answers_while_its_files_are_written_over(
     serve, program, tmp_path
 ):
@@ -80,6 +81,7 @@ def test_a_loaded_model_keeps_its_answers_while_its_files_are_written_over(
     assert answers() == before
 
 
+@pytest.mark.xdist_group("torch")
 def test_a_cached_model_stays_mapped(sidecar, bucket, timed):
     import safetensors.torch
     import torch

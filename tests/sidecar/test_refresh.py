@@ -161,7 +161,7 @@ def test_a_flawed_version_is_fetched_once_while_a_log_beside_it_grows(sidecar, b
     bucket.put({"m/1/w": "one", "m/2/model.safetensors": "cut short", "m/log.txt": "0"})
 
     def write_to_the_log(request):
-        if request.is_read and request.key.startswith("m/2/"):
+        if "list-type" in request.query:  # Later, it could change under its own read.
             bucket.put({"m/log.txt": str(len(relay.requests))})
 
     relay.fault = write_to_the_log

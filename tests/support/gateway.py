@@ -5,7 +5,7 @@ from pathlib import Path
 from modelshelf import Client
 from modelshelf_sidecar.contract.owner import read_owner
 
-from .forks import COMMAND, popen
+from . import forks
 from .helpers import free_port, until
 from .sidecar import ask, environment
 
@@ -18,11 +18,12 @@ class Gateway:
         self._flags, self._env, self._log = flags, env or {}, cache.with_suffix(".log")
 
     def start(self):
-        command = [COMMAND, "gateway", "--listen", f"{self.host}:{self.port}", *self._flags]
+        command = [forks.COMMAND, "gateway", "--listen", f"{self.host}:{self.port}", *self._flags]
         with self._log.open("w") as log:
-            self.process = popen(
+            self.process = forks.popen(
                 command,
                 env=environment({"MODELSHELF_CACHE_DIR": self.cache, **self._env}),
+                imports=forks.ml_libraries,
                 cwd=Path(__file__).parent.parent,
                 stderr=log,
             )

@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from modelshelf import Client
 
+from . import forks
 from .forks import COMMAND, popen
 from .helpers import allocated, free_port, until
 
@@ -197,9 +198,10 @@ class Program:
     """
 
     def __init__(self, env=None):
-        self.process = subprocess.Popen(
+        self.process = popen(
             [sys.executable, "-c", textwrap.dedent(self._LOOP)],
             env=environment(env or {}),
+            imports=forks.ml_libraries,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -1,4 +1,4 @@
-"""A process that has imported all of `modelshelf`, and forks to run it. See support/forks.py."""
+"""A process that has imported `modelshelf` and its arguments, and forks. See support/forks.py."""
 
 import atexit
 import functools
@@ -7,20 +7,29 @@ import importlib
 import json
 import os
 import pkgutil
+import runpy
 import socket
 import sys
+import types
 
 import boto3
 import botocore.session
 from botocore import hooks, loaders
 
+from . import forks
+
 exit_code = [1]  # as after an exception that nothing catches
 
 
-def warm_up():
+def warm_up(imports):
+    gc.disable()  # Imports make little garbage.
     package = importlib.import_module("modelshelf_sidecar")
-    for module in pkgutil.walk_packages(package.__path__, "modelshelf_sidecar."):
-        importlib.import_module(module.name)
+    inside = (
+        found.name for found in pkgutil.walk_packages(package.__path__, "modelshelf_sidecar.")
+    )
+    for name in "modelshelf.cli", "modelshelf.gateway._server", *inside, *imports:
+        if not name.endswith("__main__"):
+            importlib.import_module(name)
     # Most of a boto client's cost is the same for all: S3's description, and checks of its hooks.
     # So these remember their answers. The client that asks them first is not kept.
     loaders.create_loader = functools.cache(loaders.create_loader)
@@ -30,8 +39,8 @@ def warm_up():
     session = botocore.session.Session()
     session.register_component("data_loader", loaders.create_loader())
     boto3.Session(botocore_session=session).client("s3").close()
-    gc.collect()
     gc.freeze()  # A collection in a fork would copy every page that it goes through.
+    gc.enable()
 
 
 def fork_on_request(link):
@@ -55,6 +64,26 @@ def fork_on_request(link):
             os.close(descriptor)
 
 
+def may_embed_a_sidecar(request):
+    return bool({"gateway", "-c"} & {*request["command"]})
+
+
+def wait_for_a_program(link):
+    """A fork can adopt only its own descendants, so it leaves a copy of itself as its template."""
+    with link:
+        request, streams = fork_on_request(link)
+    if may_embed_a_sidecar(request):
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        if not os.fork():
+            ours.close()
+            for stream in streams:
+                os.close(stream)
+            return wait_for_a_program(theirs)
+        theirs.close()
+        forks.templates[()], forks.allowed = ours, True
+    return request, streams
+
+
 def become(request, streams):
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
@@ -63,7 +92,27 @@ def become(request, streams):
     os.environ.update(request["env"])
     os.chdir(request["cwd"])
     os.umask(request["umask"])
-    sys.argv = request["command"]
+    if request["new_session"]:
+        os.setsid()
+
+
+def run(command):
+    """As Python itself would."""
+    words = command[1:] if command[0] == sys.executable else command
+    if words[0] == "-P":
+        del words[0], sys.path[0]
+    else:
+        sys.path[0] = os.path.abspath(os.path.dirname(words[0]))
+    if words[0] == "-c":
+        sys.argv = ["-c", *words[2:]]
+        main = sys.modules["__main__"] = types.ModuleType("__main__")
+        exec(words[1], vars(main))
+    elif words[0] == "-m":
+        sys.argv = words[1:]
+        runpy.run_module(words[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = words
+        runpy.run_path(words[0], run_name="__main__")
 
 
 def leave():
@@ -75,12 +124,13 @@ def leave():
 
 if __name__ == "__main__":
     atexit.register(leave)  # The first to be registered is the last to run.
-    main = importlib.import_module("modelshelf.cli").main
-    warm_up()
-    with socket.socket(fileno=os.dup(0)) as tests:
-        wanted = fork_on_request(tests)
-    become(*wanted)
+    warm_up(sys.argv[1:])
+    forks.install()
+    request, streams = wait_for_a_program(socket.socket(fileno=os.dup(0)))
+    become(request, streams)
     try:
-        exit_code[0] = main() or 0
+        run(request["command"])
+        exit_code[0] = 0
     except SystemExit as end:
-        exit_code[0] = end.code or 0
+        exit_code[0] = 1 if isinstance(end.code, str) else end.code or 0
+        raise
