@@ -45,6 +45,7 @@ def pytest_configure(config):
     isolate_environment()
     os.environ["OMP_WAIT_POLICY"] = "passive"  # Idle threads of torch would spin on the cores.
     gc.set_threshold(20_000)  # At the usual 700, collections are a tenth of importing torch.
+    sys.dont_write_bytecode = False  # Each worker would rewrite each assertion in every run.
     forks.install()
     if not hasattr(config, "workerinput"):
         # Under PYTHONDONTWRITEBYTECODE, every process would otherwise compile our code anew.

@@ -11,6 +11,7 @@ import pytest
 
 from modelshelf import Client
 from modelshelf_sidecar.contract.owner import read_owner
+from support.forks import ML_LIBRARIES, popen
 from support.helpers import accepts, free_port, read, until, write
 from support.models import network, place, save_exported, save_onnx, trained
 from support.sidecar import environment, run
@@ -74,11 +75,11 @@ def test_the_service_under_gunicorn(bucket, relay, tmp_path, background, preload
 
     command = [sys.executable, "-m", "gunicorn", "service:app", "-b", f"127.0.0.1:{port}"]
     command += ["-k", "uvicorn_worker.UvicornWorker", "-w", "3", "--timeout", "120", *preload]
-    if preload:  # The libraries too are then imported before the fork, once for all workers.
-        write(tmp_path, {"gunicorn.py": "import torch._dynamo, sklearn.linear_model, xgboost"})
-        command += ["--config", tmp_path / "gunicorn.py"]
-    env = {"MODELS": bucket.uri, "MODELSHELF_CACHE_DIR": cache, "HOME": tmp_path}
-    gunicorn = subprocess.Popen(command, cwd=EXAMPLES, env=environment(env))
+    # The master imports the libraries. If each worker did, a busy machine would miss the timeout.
+    write(tmp_path, {"gunicorn.py": f"import {', '.join(ML_LIBRARIES)}"})
+    command += ["--config", tmp_path / "gunicorn.py"]
+    env = {"MODELS": bucket.uri, "MODELSHELF_CACHE_DIR": cache, "XDG_RUNTIME_DIR": tmp_path}
+    gunicorn = popen(command, environment(env), ML_LIBRARIES, cwd=EXAMPLES)
     try:
         owner = until(lambda: accepts(port) and read_owner(cache), seconds=60)
         sidecar, client = psutil.Process(owner["pid"]), Client(owner["address"])

@@ -3,37 +3,30 @@
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from support.helpers import MiB, allocated, content, read, until, write
-from support.quick import QUICK
+from support.quick import SHORT_WAITS, after
 
-# Root may delete anything, so the sidecar starts without that right.
-_WITHOUT_OVERRIDE = """
-import ctypes, os, sys
-if os.geteuid() == 0:
-    assert ctypes.CDLL(None).prctl(24, 1, 0, 0, 0) == 0  # PR_CAPBSET_DROP, CAP_DAC_OVERRIDE
-os.execv(sys.argv[1], sys.argv[1:])
+# Root may delete anything, so the sidecar gives up that right.
+AS_A_PLAIN_USER = """
+import ctypes
+libc, header, sets = ctypes.CDLL(None), (ctypes.c_uint * 2)(0x20080522), (ctypes.c_uint * 6)()
+assert libc.capget(header, sets) == 0
+sets[0] = sets[1] = sets[0] & ~2  # CAP_DAC_OVERRIDE
+assert libc.capset(header, sets) == 0
 """
-AS_A_PLAIN_USER = (sys.executable, "-c", _WITHOUT_OVERRIDE)
-
-
-def injected(tmp_path, code):
-    """Variables with which the sidecar runs that code at its start."""
-    site = write(tmp_path / "site", {"sitecustomize.py": code})
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))}
 
 
 class TestAFileThatCannotBeDeleted:
     @pytest.fixture
     def start(self, serve, bucket, tmp_path):
-        def start(*wrapper):
+        def start(*code):
             bucket.put({f"{name}/1/w": content(name, MiB) for name in "abc"})
             flags = "--models", bucket.uri, "--disk-budget", "2.7MiB"
-            sidecar = serve(*flags, wrapper=(*AS_A_PLAIN_USER, *wrapper))
+            sidecar = serve(*flags, wrapper=after(AS_A_PLAIN_USER, *code))
             theirs = write(sidecar.path("a") / "__pycache__", {"model.pyc": bytes(MiB // 4)})
             theirs.chmod(0o555)
             return sidecar
@@ -53,7 +46,7 @@ class TestAFileThatCannotBeDeleted:
             assert sidecar.log.count("cannot delete") == 1
 
     def test_gives_its_space_back_once_it_can_be(self, start):
-        sidecar = start(*QUICK)
+        sidecar = start(SHORT_WAITS)
         assert sidecar.client.evict("a") == [1]
         assert sidecar.client.stats()["disk"]["used"] > MiB // 4
 
@@ -64,7 +57,9 @@ class TestAFileThatCannotBeDeleted:
 
 def test_a_snapshot_that_cannot_be_moved_stays_and_others_go(serve, bucket, request):
     bucket.put({f"{name}/1/w": content(name, MiB) for name in "abc"})
-    sidecar = serve("--models", bucket.uri, "--disk-budget", "2.7MiB", wrapper=AS_A_PLAIN_USER)
+    sidecar = serve(
+        "--models", bucket.uri, "--disk-budget", "2.7MiB", wrapper=after(AS_A_PLAIN_USER)
+    )
     folder = Path(sidecar.load("a").json["lock"]).parent
     sidecar.checked("a")
     folder.chmod(0o555)
@@ -91,7 +86,7 @@ def isdir(path):
 os.path.isdir = isdir
 """
     bucket.put({"m/1/w": "old"})
-    sidecar = serve("--models", bucket.uri, env=injected(tmp_path, fail_once))
+    sidecar = serve("--models", bucket.uri, wrapper=after(fail_once))
     old = sidecar.path("m")
     trigger.touch()
     until(lambda: not trigger.exists())
@@ -117,7 +112,7 @@ builtins.open = open
 """
     models = write(tmp_path / "models", {f"m{number}/hung.tar": "-" for number in range(32)})
     shutil.make_archive(models / "sound/model", "tar", write(tmp_path / "sound", {"w": "w"}))
-    sidecar = serve("--models", models, env=injected(tmp_path, hang))
+    sidecar = serve("--models", models, wrapper=after(hang))
     sidecar.path("sound")
     for number in range(32):
         assert sidecar.load(f"m{number}", timeout=0).status == 503

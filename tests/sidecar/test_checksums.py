@@ -171,7 +171,7 @@ def test_config_pbtxt_as_people_write_it(claimed, text):
         ("config.pbtxt", agent("MD5:1/model.onnx"), "which is missing"),
         ("config.pbtxt", "# MD5:\n" + "a {" * 100_000, "nests deeper than 100"),
     ],
-    ids=lambda value: str(value)[-24:],
+    ids=lambda value: str(value[-24:]),
 )
 def test_what_cannot_be_enforced_is_never_passed_over(claimed, origin, text, cause):
     with pytest.raises(InvalidModel, match=cause):

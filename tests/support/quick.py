@@ -1,25 +1,32 @@
-"""`modelshelf serve` with short waits, for tests of what happens after one.
-
-Give `wrapper=QUICK` to the fixture `serve`.
-"""
+"""Wrappers for the fixture `serve`. `wrapper=QUICK` is for tests of what happens after a wait."""
 
 import sys
+
+_THE_COMMAND = """
+import runpy, sys
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+SHORT_WAITS = """
 from functools import partial
+from modelshelf_sidecar import app
+from modelshelf_sidecar.service.timing import Timing
+from modelshelf_sidecar.shared.backoff import Backoff
+from modelshelf_sidecar.sources.retry import Retries
 
-QUICK = (sys.executable, "-P", __file__)
+timing = Timing(
+    requests=Retries(first_pause=0.002, stall_seconds=1.5),
+    failed_verification=Backoff(first=0.05),
+    tidy_seconds=0.02,
+)
+app.serve = partial(app.serve, timing=timing)
+"""
 
-if __name__ == "__main__":
-    from modelshelf.cli import main
-    from modelshelf_sidecar import app
-    from modelshelf_sidecar.service.timing import Timing
-    from modelshelf_sidecar.shared.backoff import Backoff
-    from modelshelf_sidecar.sources.retry import Retries
 
-    timing = Timing(
-        requests=Retries(first_pause=0.002, stall_seconds=1.5),
-        failed_verification=Backoff(first=0.05),
-        tidy_seconds=0.02,
-    )
-    app.serve = partial(app.serve, timing=timing)
-    del sys.argv[0]
-    main()
+def after(*code):
+    """A wrapper with which the sidecar's process runs that code first."""
+    return sys.executable, "-P", "-c", "\n".join([*code, _THE_COMMAND])
+
+
+QUICK = after(SHORT_WAITS)

@@ -65,7 +65,7 @@ def fork_on_request(link):
 
 
 def may_embed_a_sidecar(request):
-    return bool({"gateway", "-c"} & {*request["command"]})
+    return request["command"][1:2] in (["gateway"], ["-c"])
 
 
 def wait_for_a_program(link):
