@@ -76,7 +76,7 @@ def test_the_service_under_gunicorn(bucket, relay, tmp_path, background, preload
     command = [sys.executable, "-m", "gunicorn", "service:app", "-b", f"127.0.0.1:{port}"]
     command += ["-k", "uvicorn_worker.UvicornWorker", "-w", "3", "--timeout", "120", *preload]
     # The master imports the libraries. If each worker did, a busy machine would miss the timeout.
-    write(tmp_path, {"gunicorn.py": f"import {', '.join(ML_LIBRARIES)}"})
+    write(tmp_path, {"gunicorn.py": f"import fastapi, {', '.join(ML_LIBRARIES)}"})
     command += ["--config", tmp_path / "gunicorn.py"]
     env = {"MODELS": bucket.uri, "MODELSHELF_CACHE_DIR": cache, "XDG_RUNTIME_DIR": tmp_path}
     gunicorn = popen(command, environment(env), ML_LIBRARIES, cwd=EXAMPLES)

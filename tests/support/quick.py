@@ -25,7 +25,7 @@ app.serve = partial(app.serve, timing=timing)
 
 
 def after(*code):
-    """A wrapper with which the sidecar's process runs that code first."""
+    """A wrapper with which a Python command's process runs that code first."""
     return sys.executable, "-P", "-c", "\n".join([*code, _THE_COMMAND])
 
 

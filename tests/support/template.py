@@ -11,10 +11,13 @@ import runpy
 import socket
 import sys
 import types
+from contextlib import closing
 
 import boto3
 import botocore.session
 from botocore import hooks, loaders
+
+from modelshelf.cli._parser import build_parser
 
 from . import forks
 
@@ -27,7 +30,7 @@ def warm_up(imports):
     inside = (
         found.name for found in pkgutil.walk_packages(package.__path__, "modelshelf_sidecar.")
     )
-    for name in "modelshelf.cli", "modelshelf.gateway._server", *inside, *imports:
+    for name in "modelshelf.gateway._server", *inside, *imports:
         if not name.endswith("__main__"):
             importlib.import_module(name)
     # Most of a boto client's cost is the same for all: S3's description, and checks of its hooks.
@@ -38,7 +41,9 @@ def warm_up(imports):
     hooks.EventAliaser._alias_event_name = staticmethod(alias)
     session = botocore.session.Session()
     session.register_component("data_loader", loaders.create_loader())
-    boto3.Session(botocore_session=session).client("s3").close()
+    with closing(boto3.Session(botocore_session=session).client("s3")) as client:
+        client.generate_presigned_url("list_objects_v2", {"Bucket": "any"})  # It sends nothing.
+    build_parser()  # Both compile patterns, which Python keeps.
     gc.freeze()  # A collection in a fork would copy every page that it goes through.
     gc.enable()
 
