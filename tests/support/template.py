@@ -17,6 +17,7 @@ import boto3
 import botocore.session
 from botocore import hooks, loaders
 
+import modelshelf_sidecar
 from modelshelf.cli._parser import build_parser
 
 from . import forks
@@ -26,11 +27,8 @@ exit_code = [1]  # as after an exception that nothing catches
 
 def warm_up(imports):
     gc.disable()  # Imports make little garbage.
-    package = importlib.import_module("modelshelf_sidecar")
-    inside = (
-        found.name for found in pkgutil.walk_packages(package.__path__, "modelshelf_sidecar.")
-    )
-    for name in "modelshelf.gateway._server", *inside, *imports:
+    inside = pkgutil.walk_packages(modelshelf_sidecar.__path__, "modelshelf_sidecar.")
+    for name in "modelshelf.gateway._server", *(module.name for module in inside), *imports:
         if not name.endswith("__main__"):
             importlib.import_module(name)
     # Most of a boto client's cost is the same for all: S3's description, and checks of its hooks.
@@ -69,15 +67,11 @@ def fork_on_request(link):
             os.close(descriptor)
 
 
-def may_embed_a_sidecar(request):
-    return request["command"][1:2] in (["gateway"], ["-c"])
-
-
 def wait_for_a_program(link):
-    """A fork can adopt only its own descendants, so it leaves a copy of itself as its template."""
     with link:
         request, streams = fork_on_request(link)
-    if may_embed_a_sidecar(request):
+    if request["command"][1:2] in (["gateway"], ["-c"]):
+        # It may embed a sidecar, and can adopt only a descendant. So a copy of it is its template.
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         if not os.fork():
             ours.close()
