@@ -61,6 +61,7 @@ def upload_customers(bucket, folder):
 
 @pytest.mark.parametrize("preload", [["--preload"], []])
 @pytest.mark.xdist_group("torch")
+@pytest.mark.timeout(600)  # As the first of its group, it waits for all the imports.
 def test_the_service_under_gunicorn(bucket, relay, tmp_path, background, preload):
     expected, port, cache = upload_customers(bucket, tmp_path / "up"), free_port(), tmp_path / "c"
 
