@@ -22,7 +22,6 @@ from modelshelf_sidecar.sources.s3 import checksums as s3_checksums
 from modelshelf_sidecar.tools.simulate.replay import budgets_for_curve, replay
 from modelshelf_sidecar.tools.simulate.trace import read_trace
 from support.helpers import write
-from support.quick import after
 from support.sidecar import environment
 
 seeded = settings(
@@ -32,7 +31,6 @@ seeded = settings(
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
-SCHEMATHESIS = Path(sys.executable).with_name("schemathesis")
 SHA, MD5 = "ab" * 32, "cd" * 16
 
 
@@ -171,7 +169,7 @@ def test_a_trace(tmp_path, text):
 @pytest.mark.timeout(600)
 def test_schemathesis_gets_no_500_and_no_answer_outside_the_spec(sidecar, bucket, tmp_path):
     bucket.put({"m/1/w": "w", "0/1/w": "w"})
-    command = [*after("import gc; gc.set_threshold(20_000)"), SCHEMATHESIS]  # as in conftest.py
+    command = [Path(sys.executable).with_name("schemathesis")]
     options = [
         *("run", f"{sidecar.url}/openapi.json", "--seed", "1", "--max-examples", "25"),
         *("--checks", "not_a_server_error,response_schema_conformance,content_type_conformance"),
