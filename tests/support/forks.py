@@ -19,8 +19,9 @@ from modelshelf._sidecar import embedded
 
 COMMAND = str(Path(sys.executable).with_name("modelshelf"))
 
-# These take from a second to a quarter of a minute each. A test that needs another adds it here.
+# Together these take over ten seconds. A test that needs another adds it here.
 ML_LIBRARIES = (
+    "networkx",  # torch imports it for the first exported program.
     "onnxruntime",
     "sklearn.linear_model",
     "torch._dynamo",

@@ -28,7 +28,8 @@ class RunningShelf:
     def __init__(self, models, cache, budget, timing):
         self._models, self._cache, self._budget, self._timing = models, cache, budget, timing
         self._runner = asyncio.Runner()
-        self.run = self._runner.run
+        # The runner's own `run` makes a repr of each result, and some hold whole models.
+        self.run = self._runner.get_loop().run_until_complete
         self.start()
 
     def start(self):
