@@ -174,9 +174,15 @@ def test_files_deleted_behind_its_back_come_again(sidecar, bucket):
     files = {"a": b"a", "b": b"b"}
     bucket.put({f"m/1/{name}": data for name, data in files.items()})
 
-    shutil.rmtree(sidecar.path("m"))
+    def settled_path():
+        """A check that is still running would find the loss first."""
+        path = sidecar.path("m")
+        until(lambda: not any(s["checking"] for s in sidecar.status("m")["snapshots"]))
+        return path
+
+    shutil.rmtree(settled_path())
     assert read(sidecar.path("m")) == files
 
-    (sidecar.path("m") / "a").unlink()
+    (settled_path() / "a").unlink()
     assert not sidecar.client.refresh("m")["changed"]
     assert read(sidecar.path("m")) == files
