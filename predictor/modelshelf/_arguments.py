@@ -11,12 +11,10 @@ from modelshelf_sidecar.contract.sizes import parse_size
 from ._models.config import Config, Timing
 from ._sidecar.sources import Models, source_flags
 from ._sidecar.transport import Transport
-from .runtimes._base import Batching
+from .runtimes._base import DEFAULT_BATCH_DELAY, DEFAULT_BATCH_SIZE, Batching
 from .runtimes._interface import InProcess, Runtime
 from .runtimes._options import Options
 
-DEFAULT_BATCH_SIZE = 32
-DEFAULT_BATCH_DELAY = 0.005
 _MAX_BATCH_DELAY = 30
 
 

@@ -4,7 +4,7 @@ import atexit
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +18,6 @@ from ._arguments import make_config, make_transport
 from ._models.batching import Batcher
 from ._models.budget import Budget
 from ._models.cache import MemoryCache
-from ._models.calling import not_callable
 from ._models.config import Config
 from ._models.host import ModelHost, parse_key
 from ._models.manager import ModelManager
@@ -29,7 +28,7 @@ from ._sidecar.calls import Version
 from ._sidecar.sources import Models
 from ._sidecar.transport import Transport
 from ._threads.deadline import NO_DEADLINE, Deadline
-from .runtimes._base import Description, run_batch
+from .runtimes._base import Description
 from .runtimes._interface import Runtime
 
 __all__ = ["Prediction", "Predictor"]
@@ -110,7 +109,7 @@ class Predictor:
             budget = Budget(config.memory_budget, meter.capacity())
             cache = self._cache = MemoryCache(budget, meter, unloaders)
             manager = self._manager = ModelManager(transport, config, cache, meter)
-            self._batcher = Batcher(partial(run_batch, built_in=runtime._is_built_in))
+            self._batcher = Batcher()
             self._host = ModelHost(transport, cache, manager, self._batcher, config.timing)
             self._reporter = Reporter(transport, cache, manager, runtime._timed_leases)
             if runtime._is_remote:  # so that the server is free for the next predictor
@@ -124,29 +123,62 @@ class Predictor:
             atexit.register(_close_at_exit, weakref.ref(self), os.getpid())
 
     def predict(
-        self, name: str, input: Any, version: Version = "latest", timeout: float | None = None
+        self,
+        name: str,
+        input: Any,
+        version: Version = "latest",
+        timeout: float | None = None,
+        *,
+        method: str | None = None,
+        parameters: Mapping[str, Any] | None = None,
     ) -> Any:
-        """Calls the model on `input`. `timeout` limits the wait for its turn, not the call."""
-        return self._call(name, input, version, timeout)[0]
+        """Calls the model on `input`. `timeout` limits the wait for its turn, not the call.
+
+        `method`, such as "predict_proba", and `parameters` take the place of the model's own.
+        """
+        return self._call(name, input, version, timeout, method, parameters)[0]
 
     def infer(
-        self, name: str, input: Any, version: Version = "latest", timeout: float | None = None
+        self,
+        name: str,
+        input: Any,
+        version: Version = "latest",
+        timeout: float | None = None,
+        *,
+        method: str | None = None,
+        parameters: Mapping[str, Any] | None = None,
     ) -> Prediction:
         """`predict`, with the version that answered."""
-        output, description = self._call(name, input, version, timeout)
+        output, description = self._call(name, input, version, timeout, method, parameters)
         return Prediction(output, description.version, description.revision)
 
     async def apredict(
-        self, name: str, input: Any, version: Version = "latest", timeout: float | None = None
+        self,
+        name: str,
+        input: Any,
+        version: Version = "latest",
+        timeout: float | None = None,
+        *,
+        method: str | None = None,
+        parameters: Mapping[str, Any] | None = None,
     ) -> Any:
         """`predict`, with all the work in other threads. It may be cancelled at any point."""
-        return (await self.ainfer(name, input, version, timeout)).output
+        return (
+            await self.ainfer(name, input, version, timeout, method=method, parameters=parameters)
+        ).output
 
     async def ainfer(
-        self, name: str, input: Any, version: Version = "latest", timeout: float | None = None
+        self,
+        name: str,
+        input: Any,
+        version: Version = "latest",
+        timeout: float | None = None,
+        *,
+        method: str | None = None,
+        parameters: Mapping[str, Any] | None = None,
     ) -> Prediction:
         async with self._host.hold(name, version, timeout) as model:
-            output = await model.call(input)
+            output = await model.call(input, model.description.signature.call(method, parameters))
         return Prediction(output, model.description.version, model.description.revision)
 
     @contextmanager
@@ -201,7 +233,13 @@ class Predictor:
         self.close()
 
     def _call(
-        self, name: str, input: Any, version: Version, timeout: float | None
+        self,
+        name: str,
+        input: Any,
+        version: Version,
+        timeout: float | None,
+        method: object,
+        parameters: object,
     ) -> tuple[Any, Description]:
         """Every hit pays for this, so it builds nothing that a hit does not need."""
         user, cache = threading.get_ident(), self._cache
@@ -210,11 +248,13 @@ class Predictor:
         hit = type(name) is str and version == "latest" and cache.acquire((name, None), user)
         loaded = hit or self._manager.acquire(parse_key(name, version), user, deadline)
         try:
-            if not callable(model := loaded.model):
-                raise not_callable(loaded)
-            if (description := loaded.description).batching:
-                return deadline.wait(self._batcher.submit(loaded, input, timeout)), description
-            return model(input), description
+            about = loaded.description
+            call = about.signature.usual
+            if method is not None or parameters is not None:
+                call = about.signature.call(method, parameters)
+            if about.batching:
+                return deadline.wait(self._batcher.submit(loaded, input, call, timeout)), about
+            return loaded.runner._predict(input, call), about
         finally:
             cache.release(loaded, user)
 

@@ -32,6 +32,17 @@ _BY_SUFFIX = {
     ".pkl": "pickle",
     **dict.fromkeys(_ARCHIVES, "archive"),
 }
+# A file with one of these gives way to one of the same stem with any of the above.
+_LESSER_SUFFIXES = {
+    ".ort": "onnx",
+    ".xgb": "xgboost",
+    ".lgb": "lightgbm",
+    ".cbm": "catboost",
+    ".cb": "catboost",
+    ".pickle": "pickle",
+    ".sav": "pickle",
+}
+_BY_SUFFIX |= _LESSER_SUFFIXES
 _SUFFIXES = tuple(_BY_SUFFIX)
 _TRANSFORMERS_WEIGHTS = re.compile(r"(model|pytorch_model)\b.*\.(safetensors|bin)(\.index\.json)?")
 _NO_WEIGHTS = re.compile(r"\..*|.*\.(json|txt|md|model|jinja)")
@@ -45,6 +56,19 @@ def model_stem(file_name: str) -> str | None:
         if file_name.lower().endswith(suffix):
             return file_name[: -len(suffix)]
     return None
+
+
+def first_claims(file_names: Collection[str]) -> list[str]:
+    """Of the files with one stem, those that the stem alone may mean."""
+    return [name for name in file_names if not has_lesser_suffix(name)] or list(file_names)
+
+
+def has_lesser_suffix(path: str) -> bool:
+    return path.lower().endswith(tuple(_LESSER_SUFFIXES))
+
+
+def is_settings_file(path: str) -> bool:
+    return path.lower() in ("modelshelf.yaml", "modelshelf.yml")
 
 
 def detect(paths: Collection[str]) -> str | None:

@@ -18,11 +18,13 @@ INDEX = json.dumps({"weight_map": {"a": "a.safetensors", "b": "b.safetensors"}})
 
 
 def report(address, depth=1):
-    return diagnose(parse_location(str(address)), depth, None, Selection())
+    return diagnose(parse_location(str(address)), depth, None, Selection(), lambda _: (None, None))
 
 
+@pytest.mark.xdist_group("torch")  # It asks transformers for the task.
 def test_a_sound_repository(bucket, relay):
-    big = {"model.safetensors": safetensors(3 * MiB), "config.json": "{}"}
+    config = '{"architectures": ["BertModel"]}'
+    big = {"model.safetensors": safetensors(3 * MiB), "config.json": config}
     bucket.put({f"bert/{version}/{name}": big[name] for version in (1, 2) for name in big})
     bucket.put({"churn.onnx": "o", "bert/README.md": "r", "hollow/.keep": ""})
     checked = run("check", f"{bucket.uri}/")
@@ -36,7 +38,10 @@ def test_a_sound_repository(bucket, relay):
     for fact in (f"'models' in the bucket {bucket.name}", relay.url, "access key …tkey (env)"):
         assert fact in checked.stdout
     assert checked.stdout.endswith("nothing is off\n")
-    assert [request.headers["Range"] for request in relay.reads()] == ["bytes=0-0"]
+    assert {request.key.rpartition("/")[2] for request in relay.reads()} == {
+        "config.json",
+        "README.md",
+    }
 
 
 def test_what_is_off_in_a_repository(repository):
@@ -62,7 +67,7 @@ def test_what_is_off_in_a_repository(repository):
     repository.put(
         {f"{m}/{path}": data for m, (files, *_) in flaws.items() for path, data in files.items()}
     )
-    checked = run("check", repository.uri, "--json")
+    checked = run("check", repository.uri, "--json", "--loader", "own:load")
     findings = json.loads(checked.stdout)["findings"]
 
     assert (checked.returncode, checked.stderr) == (5, "modelshelf: found 7 problems\n")

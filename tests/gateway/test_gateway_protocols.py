@@ -204,7 +204,7 @@ def test_requests_that_break_the_protocol_are_told_how(own):
         (own.post("/v2/models/t/echo/infer", "[" * 100_000), "not valid JSON"),
         (own.post("/v1/models/t/echo:predict", b"\xff"), "not valid JSON"),
         (own.post("/v1/models/t/echo:predict", {"instances": [], "inputs": []}), "either"),
-        (own.post("/v1/models/t/echo:predict", {"inputs": 1, "signature_name": "s"}), "signature"),
+        (own.post("/v1/models/t/echo:predict", {"inputs": 1, "signature_name": "s"}), "method 's'"),
         (own.predict("t/echo", "Ada"), "must be a list"),
         (
             own.infer(

@@ -154,7 +154,7 @@ def test_onnx(torch, tmp_path):
         model({"input": ROWS})
 
     (tmp_path / "model.onnx").rename(tmp_path / "other.onnx")
-    with pytest.raises(InvalidModel, match=r"runtimes\.load\(path / FILE\)"):
+    with pytest.raises(InvalidModel, match=r"choose it with `file`"):
         runtimes.load(tmp_path)
 
 
@@ -206,7 +206,7 @@ def test_xgboost(tmp_path, file):
 
     own, rows = trained(xgboost.XGBClassifier(n_estimators=5))
     own.save_model(tmp_path / file)
-    write(tmp_path, {"metrics.json": "{}"})
+    write(tmp_path, {"metrics.json": "{}", "columns.pickle": pickle.dumps(["a"])})
 
     expected = own.get_booster().predict(xgboost.DMatrix(rows))
     for given in rows, rows.tolist(), xgboost.DMatrix(rows):
@@ -223,13 +223,14 @@ def test_xgboost(tmp_path, file):
         ("m.onnx", "onnxruntime", "onnx"),
         ("m.pt2", "torch", "torch"),
         ("m.joblib", "joblib", "sklearn"),
+        ("m.skops", "skops", "sklearn"),
         ("m.ubj", "xgboost", "xgboost"),
+        ("m.lgb", "lightgbm", "lightgbm"),
+        ("m.cbm", "catboost", "catboost"),
     ],
 )
 def test_a_missing_extra_gets_its_install_command(tmp_path, monkeypatch, file, library, extra):
     monkeypatch.setitem(sys.modules, library, None)
-    monkeypatch.delitem(sys.modules, f"modelshelf.runtimes._{extra}", raising=False)
-    runtimes._runtime.cache_clear()
 
     with pytest.raises(InvalidModel, match=rf"pip install 'modelshelf\[{extra}\]'"):
         runtimes.load(write(tmp_path, {file: "x"}))

@@ -5,24 +5,12 @@ import pytest
 
 from modelshelf import BadRequest, InvalidModel, Predictor
 from support.helpers import fingerprint, read, write
+from support.texts import save_tiny_bert
 
 pytestmark = pytest.mark.xdist_group("torch")
 
 TEXT = "What a film!"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-
-
-def save_tiny_bert(folder, architecture):
-    import transformers
-
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "what", "a", "film", "!"]
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
-    config = transformers.BertConfig(vocab_size=len(words), num_hidden_layers=1, **sizes)
-    transformers.set_seed(0)
-    model = getattr(transformers, architecture)(config)
-    model.save_pretrained(folder)
-    write(folder, {"vocab.txt": "\n".join(words)})
-    return model
 
 
 def own_answer(task, folder, text=TEXT):
@@ -142,11 +130,11 @@ def test_a_pipeline_behind_the_gateway(gateway, tmp_path):
 
 
 def test_no_caller_of_the_gateway_has_a_pipeline_open_a_path_or_an_address():
-    from modelshelf._protocols.payloads import without_paths
+    from modelshelf._protocols.inputs import model_input
+    from modelshelf._protocols.signature import Signature
 
-    for task in "image-classification", "automatic-speech-recognition", "image-text-to-text":
+    for kind in "images", "sounds":
         for input in "photo.png", [["http://127.0.0.1:9/a"]], [{"url": "a"}], ("a", "b"):
             with pytest.raises(BadRequest, match="no path or address"):
-                without_paths(task, input)
-    sent = without_paths("object-detection", [b"\xff"])
-    assert sent == ["data:image/*;base64,/w=="]
+                model_input(Signature(kind), input)
+    assert model_input(Signature("images"), [b"\xff"]) == ["data:image/*;base64,/w=="]

@@ -3,8 +3,17 @@
 import pytest
 
 from modelshelf import InvalidModel
+from modelshelf.runtimes._base import RuntimeModel
 from modelshelf.servers._driver import ModelServer
 from support.helpers import until
+
+
+class Served(RuntimeModel):
+    def __init__(self, word, steps):
+        self.model, self._steps = word, steps
+
+    def _predict(self, input, call):
+        return " ".join([self.model, *(step.model(None) for step in self._steps)])
 
 
 class TableServer(ModelServer):
@@ -24,7 +33,7 @@ class TableServer(ModelServer):
         if (word := (registration.lease.path / "w").read_text().split()[0]) == "broken":
             raise InvalidModel("it is broken")
         self.registered.add(registration.name)
-        return lambda _: " ".join([word, *(step.model(None) for step in registration.steps)])
+        return Served(word, registration.steps)
 
     def _unregister(self, name):
         self.registered.discard(name)

@@ -21,9 +21,13 @@ COMMAND = str(Path(sys.executable).with_name("modelshelf"))
 
 # Together these take over ten seconds. A test that needs another adds it here.
 ML_LIBRARIES = (
+    "catboost",
+    "lightgbm",
     "networkx",  # torch imports it for the first exported program.
     "onnxruntime",
+    "sentence_transformers",
     "sklearn.linear_model",
+    "skops.io",
     "torch._dynamo",
     "torch.export.passes",
     "torch.export.pt2_archive._package",

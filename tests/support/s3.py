@@ -34,6 +34,7 @@ def isolate_environment():
         AWS_ENDPOINT_URL="http://127.0.0.1:9",  # so that a slip never reaches AWS
         STORAGE_EMULATOR_HOST="http://127.0.0.1:9",
         NO_GCE_CHECK="true",
+        MLFLOW_DISABLE_TELEMETRY="true",
         AZURE_TOKEN_CREDENTIALS="EnvironmentCredential",  # and so no managed identity
         HF_TOKEN_PATH=os.devnull,
         HF_HUB_DISABLE_TELEMETRY="1",

@@ -1,15 +1,17 @@
 """Gathers the calls on each model into batches, and gives every caller its own answer."""
 
+import json
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 from modelshelf_sidecar.contract.errors import InvalidModel, ModelNotReady
 
+from .._protocols.signature import Call
 from .._threads.fork import after_fork
 from .._threads.future import Future
 from .._threads.pool import ThreadPool
@@ -21,6 +23,7 @@ _MODELS_AT_ONCE = 256
 
 class _Item(NamedTuple):
     input: Any
+    call: Call
     future: Future[Any]
     due: float
 
@@ -34,8 +37,7 @@ class _Queue:
 class Batcher:
     """A model has a queue and a thread only while calls wait for it. Its callers keep it loaded."""
 
-    def __init__(self, run: Callable[[Any, list[Any]], Any]) -> None:
-        self._run = run
+    def __init__(self) -> None:
         self._threads = ThreadPool("batch", _MODELS_AT_ONCE)
         self._reset()
         after_fork(self, Batcher._reset)
@@ -44,13 +46,15 @@ class Batcher:
         self._lock = threading.Lock()
         self._queues: dict[LoadedModel, _Queue] = {}
 
-    def submit(self, loaded: LoadedModel, input: Any, timeout: float | None) -> Future[Any]:
+    def submit(
+        self, loaded: LoadedModel, input: Any, call: Call, timeout: float | None
+    ) -> Future[Any]:
         assert loaded.description.batching
         size, usual_delay = loaded.description.batching
         max_queued = max(MAX_QUEUED, 2 * size)
         # A short timeout must not pass while the call waits for its batch to fill.
         delay = usual_delay if timeout is None else min(usual_delay, timeout / 2)
-        item = _Item(input, Future(), time.monotonic() + delay)
+        item = _Item(input, call, Future(), time.monotonic() + delay)
         with self._lock:
             if (queue := self._queues.get(loaded)) is None:
                 queue = _Queue(deque(), threading.Condition(self._lock))
@@ -79,13 +83,16 @@ class Batcher:
                         break
                     queue.filled.wait(left)
                 batch = [queue.items.popleft() for _ in range(min(len(queue.items), size))]
-            self._answer(loaded, [i for i in batch if i.future.begin()])
+            alike: defaultdict[object, list[_Item]] = defaultdict(list)
+            for item in batch:
+                if item.future.begin():
+                    alike[_key_of(item.call)].append(item)
+            for items in alike.values():
+                self._answer(loaded, items)
 
     def _answer(self, loaded: LoadedModel, batch: list[_Item]) -> None:
-        if not batch:
-            return
         try:
-            outputs = self._run(loaded.model, [item.input for item in batch])
+            outputs = loaded.runner._batch([item.input for item in batch], batch[0].call)
             outputs = _one_each(outputs, len(batch), loaded.files.name)
         except BaseException as error:
             if len(batch) == 1:
@@ -99,6 +106,14 @@ class Batcher:
         # caller's error has another's as its context.
         self._answer(loaded, batch[: len(batch) // 2])
         self._answer(loaded, batch[len(batch) // 2 :])
+
+
+def _key_of(call: Call) -> object:
+    """Equal for calls that may run together: of one method, with the same plain parameters."""
+    try:
+        return call.method, json.dumps(call.parameters, sort_keys=True) if call.parameters else ""
+    except (TypeError, ValueError):
+        return id(call)
 
 
 def _one_each(outputs: Any, count: int, name: str) -> list[Any]:

@@ -40,7 +40,8 @@ _lock = lock_held_across_forks()  # one for all the caches of the process
 class LoadedModel:
     """It keeps its files leased, since its weights may be mapped from them."""
 
-    model: Any
+    model: Any  # as the user's code sees it
+    runner: Any  # the RuntimeModel that calls it
     files: LeaseTree
     description: Description
     size: int = 0  # what it counts for in the budget
@@ -361,7 +362,7 @@ class MemoryCache:
                 unload(loaded.model)
             except (Exception, SystemExit):  # No caller is to blame, and the model goes anyway.
                 log.exception("the unloader failed on %r", loaded.files.name)
-        model, loaded.model = loaded.model, None
+        model, loaded.model, loaded.runner = loaded.model, None, None
         watched = weakref.ref(model) if type(model).__weakrefoffset__ else None
         del model
         return watched is not None and watched() is not None

@@ -4,8 +4,7 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any
 
-from modelshelf_sidecar.contract.errors import BadRequest
-
+from .._protocols.signature import Call
 from .._threads.deadline import Deadline
 from .._threads.pool import KeyedThreadPool
 from .batching import Batcher
@@ -20,15 +19,15 @@ class AsyncCaller:
         self._cache, self._batcher = cache, batcher
         self._threads = KeyedThreadPool("call", ASYNC_CALLS_A_MODEL, ASYNC_CALLS_AT_ONCE)
 
-    async def call(self, loaded: LoadedModel, input: Any, deadline: Deadline) -> Any:
+    async def call(self, loaded: LoadedModel, input: Any, call: Call, deadline: Deadline) -> Any:
         """The caller has acquired the model."""
-        if not callable(loaded.model):
-            raise not_callable(loaded)
         if loaded.description.batching:
-            future = self._batcher.submit(loaded, input, deadline.timeout)
+            future = self._batcher.submit(loaded, input, call, deadline.timeout)
         else:
             context = copy_context()
-            future = self._threads.submit(loaded, lambda: context.run(loaded.model, input))
+            future = self._threads.submit(
+                loaded, lambda: context.run(loaded.runner._predict, input, call)
+            )
         try:
             return await deadline.wait_async(future)
         finally:
@@ -36,10 +35,3 @@ class AsyncCaller:
             if not future.done:
                 self._cache.share(loaded, ON_EVENT_LOOP)
                 future.when_done(partial(self._cache.release, loaded, ON_EVENT_LOOP))
-
-
-def not_callable(loaded: LoadedModel) -> BadRequest:
-    return BadRequest(
-        f"{loaded.files.name!r} was loaded as a {type(loaded.model).__name__}, which "
-        "cannot be called: have loader= return a function, or reach the object through use()"
-    )

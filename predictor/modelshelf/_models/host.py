@@ -10,10 +10,11 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-from modelshelf_sidecar.contract.errors import ModelNotFound, SidecarUnavailable
+from modelshelf_sidecar.contract.errors import ModelNotFound, ModelShelfError, SidecarUnavailable
 from modelshelf_sidecar.contract.names import parse_name, parse_version
 from modelshelf_sidecar.contract.wire import Refreshed
 
+from .._protocols.signature import Call
 from .._sidecar import calls
 from .._sidecar.calls import Version
 from .._sidecar.lease_tree import Key
@@ -24,6 +25,7 @@ from .batching import Batcher
 from .cache import ON_EVENT_LOOP, LoadedModel, MemoryCache
 from .calling import AsyncCaller
 from .config import Timing
+from .counters import LoadCounters
 from .manager import ModelManager
 
 T = TypeVar("T")
@@ -39,12 +41,21 @@ def parse_key(name: str, version: Version) -> Key:
 class ModelHandle:
     """A model that stays loaded until the block of `ModelHost.hold` ends."""
 
-    def __init__(self, loaded: LoadedModel, caller: AsyncCaller, deadline: Deadline) -> None:
+    def __init__(
+        self, loaded: LoadedModel, caller: AsyncCaller, deadline: Deadline, counters: LoadCounters
+    ) -> None:
         self.description = loaded.description
         self._loaded, self._caller, self._deadline = loaded, caller, deadline
+        self._counters = counters
 
-    async def call(self, input: Any) -> Any:
-        return await self._caller.call(self._loaded, input, self._deadline)
+    async def call(self, input: Any, call: Call) -> Any:
+        return await self._caller.call(self._loaded, input, call, self._deadline)
+
+    def count_failure(self, error: BaseException) -> None:
+        """For the sidecar's metrics: the model failed on an input that it should have taken."""
+        code = error.code if isinstance(error, ModelShelfError) else ModelShelfError.code
+        self._counters.count_failures(code, 1)
+        self._counters.count_change()
 
     def object_if(self, kind: type[T]) -> T | None:
         """The model itself if it is of that class, for a framework that calls its own models."""
@@ -83,7 +94,7 @@ class ModelHost:
         )
         loaded = await self._manager.acquire_async(key, deadline, retry_until or 0)
         try:
-            yield ModelHandle(loaded, self._caller, deadline)
+            yield ModelHandle(loaded, self._caller, deadline, self._manager.counters)
         finally:
             self._cache.release(loaded, ON_EVENT_LOOP)
 

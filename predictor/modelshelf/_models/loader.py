@@ -15,11 +15,13 @@ from modelshelf_sidecar.contract.errors import (
     ServerUnavailable,
 )
 from modelshelf_sidecar.contract.sizes import format_size
+from modelshelf_sidecar.model_settings.record import ModelSettings
 
 from .._sidecar.encoding import LOCALE_REMEDY, is_ascii_locale
 from .._sidecar.lease_tree import LeaseTree
 from .._threads.pool import outside_pool_limit
-from ..runtimes._base import describe
+from ..runtimes._base import Description
+from ..runtimes._example import run_example
 from .cache import LoadedModel, MemoryCache
 from .config import Config
 from .meter import Growth, MemoryMeter
@@ -80,12 +82,15 @@ class Loader:
 
     def load(self, files: LeaseTree, revision: RevisionState, turn: Turn) -> LoadedModel:
         """The model with its size. One that is larger than the whole budget is unloaded again."""
-        loaded, growth = self._load_and_measure(files, revision, turn)
+        with _explained(files):
+            own = _own_settings(files)
+        loaded, growth = self._load_and_measure(files, own, revision, turn)
         # A library takes memory of its own at its first use, which a second load does not count.
-        is_hidden = self._runtime._is_built_in and growth.with_imports > files.bytes
+        is_built_in = self._runtime._is_built_in and not own.loader
+        is_hidden = is_built_in and growth.with_imports > files.bytes
         if not self._config.size_of and (is_hidden or loaded.size > self._budget.bytes):
             self._cache.discard(loaded)
-            loaded, _ = self._load_and_measure(files, revision, turn)
+            loaded, _ = self._load_and_measure(files, own, revision, turn)
         revision.was_refused = loaded.size > self._budget.bytes
         if revision.was_refused:
             self._cache.discard(loaded)
@@ -95,25 +100,41 @@ class Loader:
         return loaded
 
     def _load_and_measure(
-        self, files: LeaseTree, revision: RevisionState, turn: Turn
+        self, files: LeaseTree, own: ModelSettings, revision: RevisionState, turn: Turn
     ) -> tuple[LoadedModel, Growth]:
-        with self._meter.loading(files.bytes) as growth, outside_pool_limit(), _explained(files):
+        with self._meter.loading(files.bytes) as growth, outside_pool_limit():
             running = _RunningLoader(revision, partial(self._paused, turn, growth))
             token = _running.set(running)
             try:
-                model = self._runtime._load(files)
+                loaded = self._open(files, own)
+                flaw = self._flaw_shown_by_example(loaded)
             finally:
                 running.has_ended = True
                 _running.reset(token)
-        loaded = LoadedModel(model, files, describe(model, files.lease, self._config.batching))
-        del model  # `discard` expects the only reference to be in `loaded`.
         loaded.growth = growth.bytes
         try:
+            if flaw:
+                raise flaw
             loaded.size = revision.size = self._size(loaded, growth)
         except ModelShelfError:
             self._cache.discard(loaded)
             raise
         return loaded, growth
+
+    def _open(self, files: LeaseTree, own: ModelSettings) -> LoadedModel:
+        with _explained(files):
+            runner = self._runtime._load(files, own)
+        batching = runner._batching(self._config.batching)
+        about = Description(files.version, files.lease.revision, runner._signature, batching)
+        return LoadedModel(runner._exposed, runner, files, about)
+
+    def _flaw_shown_by_example(self, loaded: LoadedModel) -> ModelShelfError | None:
+        try:
+            with _explained(loaded.files, "its example fails: "):
+                run_example(loaded.runner, is_batched=bool(loaded.description.batching))
+        except ModelShelfError as error:
+            return error
+        return None
 
     @contextmanager
     def _paused(self, turn: Turn, growth: Growth, may_block: bool) -> Iterator[None]:
@@ -157,6 +178,14 @@ class Loader:
             f"{files} takes {format_size(size)}, "
             f"which is more than {self._budget}: raise memory_budget"
         )
+
+
+def _own_settings(files: LeaseTree) -> ModelSettings:
+    # Imported late, as `import modelshelf` should not pay for YAML.
+    from modelshelf_sidecar.model_settings.files import ModelFiles
+    from modelshelf_sidecar.model_settings.reading import read_own_settings
+
+    return read_own_settings(ModelFiles.at(files.lease.path, files.lease._beside, depth=0))
 
 
 @contextmanager

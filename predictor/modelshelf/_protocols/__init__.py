@@ -1,1 +1,1 @@
-"""What the gateway and the model servers share of the inference protocols."""
+"""What a model takes and gives, and how the inference protocols carry that."""

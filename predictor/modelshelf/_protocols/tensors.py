@@ -12,8 +12,8 @@ import numpy
 
 from modelshelf_sidecar.contract.errors import BadRequest
 
-from ..runtimes._base import Spec
-from ..runtimes._tensors import cast
+from .arrays import cast
+from .signature import Spec
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 MAX_RANK = 32
@@ -36,6 +36,7 @@ _Length = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
 
 class _Parameters(msgspec.Struct):
     binary_data_size: _Length | None = None
+    content_type: Any = None
 
 
 class Tensor(msgspec.Struct):
@@ -99,7 +100,7 @@ def _array(tensor: Tensor, binary: memoryview | None) -> Any:
     if binary is None and tensor.data is None:
         raise BadRequest(f"{what} has no data: give that, or the parameter binary_data_size")
     if binary is None:
-        array = cast(tensor.name, tensor.data, Spec(dtype, None, as_bytes=True))
+        array = _with_gaps(tensor.name, tensor.data, Spec(dtype, None, as_bytes=True))
     elif dtype.kind == "O":
         array = numpy.fromiter(islice(_strings(what, binary), count + 1), dtype)
     elif len(binary) == count * dtype.itemsize:
@@ -112,6 +113,17 @@ def _array(tensor: Tensor, binary: memoryview | None) -> Any:
     if array.size != count:
         raise BadRequest(f"{what} has {array.size} values, and its shape {tensor.shape} {count}")
     return array.reshape(tensor.shape)
+
+
+def _with_gaps(name: str, data: Any, spec: Spec) -> Any:
+    """A null is NaN among floats. Among other values it stays None, which only a table takes."""
+    try:
+        return cast(name, data, spec)
+    except BadRequest:
+        array = numpy.array(data, object)
+        is_given = numpy.not_equal(array, None)
+        array[is_given] = cast(name, array[is_given].tolist(), spec).tolist()
+        return array
 
 
 def _listed(name: str, array: Any) -> Any:

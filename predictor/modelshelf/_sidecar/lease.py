@@ -6,6 +6,7 @@ import weakref
 from pathlib import Path
 from typing import Self
 
+from modelshelf_sidecar.contract.names import version_number
 from modelshelf_sidecar.contract.wire import Loaded
 from modelshelf_sidecar.shared.descriptors import allow_more_descriptors
 
@@ -48,9 +49,18 @@ class Lease:
         self.hit: bool = answer["hit"]
         self._hold, self._lock_file = hold, answer["lock"]
         self._sidecar_path = answer["path"]
+        self._source = answer.get("source")
         # The inode tells a copy that was damaged or deleted from the one that replaced it.
         inode = hold.status.st_ino if hold else None
         self._copy_id = self.name, self.revision, answer["path"], inode
+
+    @property
+    def _beside(self) -> Path | None:
+        """The folder with the files that all versions share, if the model has versions."""
+        if self._source is None:
+            return self.path.parent if version_number(self.path.name) == self.version else None
+        source = Path(local_spelling(self._source))
+        return source if source.is_dir() and source.resolve() != self.path else None
 
     def close(self) -> None:
         self._hold = None

@@ -14,12 +14,13 @@ V = TypeVar("V")
 class ForkSafeLock:
     """A child gets a new lock, because the thread that held the old one does not exist there."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_reentrant: bool = False) -> None:
+        self._make = threading.RLock if is_reentrant else threading.Lock
         self._reset()
         after_fork(self, ForkSafeLock._reset)
 
     def _reset(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = self._make()
 
     def __enter__(self) -> None:
         self._lock.acquire()

@@ -3,12 +3,17 @@
 import os
 import sys
 from argparse import Namespace
+from collections import defaultdict
+from functools import partial
 
 from modelshelf_sidecar.catalog.selection import parse_selection
 from modelshelf_sidecar.config.settings import one_setting
-from modelshelf_sidecar.contract.errors import error_for
+from modelshelf_sidecar.contract.errors import InvalidModel, ModelShelfError, error_for
 from modelshelf_sidecar.contract.locations import parse_location
 from modelshelf_sidecar.contract.sizes import format_size
+from modelshelf_sidecar.model_settings.files import ModelFiles
+from modelshelf_sidecar.model_settings.reading import read_own_settings
+from modelshelf_sidecar.model_settings.record import NeedsSetup
 from modelshelf_sidecar.shared.text import one_line
 from modelshelf_sidecar.tools.check.report import Finding, ModelFound, Report
 
@@ -25,12 +30,35 @@ def check(arguments: Namespace) -> None:
         one_setting("name_depth", vars(arguments), os.environ) or 1,
         one_setting("ready_file", vars(arguments), os.environ),
         parse_selection(arguments.include, arguments.exclude),
+        partial(_vet, arguments),
     )
     _show.answer(arguments, report, "\n\n".join(filter(None, _sections(report))))
     if codes := [found["code"] for found in report["findings"] if found["code"]]:
         sys.stdout.flush()
         arguments.json = False  # The answer says it all.
         raise error_for(codes[0], f"found {len(codes):,} problem{'s' * (len(codes) > 1)}")
+
+
+def _vet(
+    arguments: Namespace, files: ModelFiles
+) -> tuple[str | None, ModelShelfError | str | None]:
+    """Reads and checks the model's settings with the very functions that a load does."""
+    from .._protocols.messages import with_flags
+    from ..runtimes._opening import check_loadable, settings_of
+    from ..runtimes._options import Options
+
+    given = {key: one_setting(key, vars(arguments), os.environ) for key in ("trust_code", "loader")}
+    options, format = Options(trust_code=bool(given["trust_code"])), None
+    try:
+        if given["loader"]:  # Only the loader knows what it can open.
+            return read_own_settings(files).format, None
+        format = (settings := settings_of(files, options)).format
+        check_loadable(files, settings, options)
+    except NeedsSetup as error:
+        return format, with_flags(str(error))
+    except InvalidModel as error:
+        return format, InvalidModel(with_flags(str(error)))
+    return format, None
 
 
 def _sections(report: Report) -> list[str]:
@@ -57,7 +85,7 @@ def _sections(report: Report) -> list[str]:
         _show.table([heading, *map(_row, models)]) + more * bool(report["unexamined"])
         if models
         else "",
-        "\n".join(map(_finding, report["findings"])) or "nothing is off",
+        "\n".join(_findings(report["findings"])) or "nothing is off",
     ]
 
 
@@ -72,6 +100,14 @@ def _row(model: ModelFound) -> list[str]:
     return [model["name"], serves, listed, shown["format"] or "-", size, f"{shown['files']:,}"]
 
 
-def _finding(found: Finding) -> str:
-    about = f"{found['model']}: " if found["model"] else ""
-    return f"{'problem' if found['code'] else 'warning'}: {about}{one_line(found['message'])}"
+def _findings(findings: list[Finding]) -> list[str]:
+    """What is true of many models is said once."""
+    models = defaultdict(list)
+    for found in findings:
+        models["problem" if found["code"] else "warning", found["message"]].append(found["model"])
+    lines = []
+    for (kind, message), names in models.items():
+        more = f" and {len(names) - 3:,} more" * (len(names) > 3)
+        about = f"{', '.join(map(str, names[:3]))}{more}: " if names[0] else ""
+        lines.append(f"{kind}: {about}{one_line(message)}")
+    return lines

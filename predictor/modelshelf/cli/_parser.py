@@ -97,6 +97,10 @@ def build_parser() -> ArgumentParser:
     checking = command(check)
     checking.add_argument("source", metavar="URI", help="a repository, or one model")
     _add_source_flags(checking, "name_depth", "ready_file")
+    checking.add_argument(
+        "--trust-code", action="store_const", const="yes", help="as you would give to the gateway"
+    )
+    checking.add_argument("--loader", metavar="MODULE:FUNCTION", help="the same; it is not run")
     checking.add_argument("--json", action="store_true", help="print JSON, for scripts")
     sizing = command(simulate)
     sizing.add_argument(

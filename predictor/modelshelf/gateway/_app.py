@@ -1,28 +1,25 @@
 """Joins the routes to aiohttp, behind the guard and the limits."""
 
 import asyncio
-import logging
 from functools import partial
 from urllib.parse import unquote
 
 from aiohttp import web
 
-from modelshelf_sidecar.contract.errors import BadRequest, ModelShelfError
+from modelshelf_sidecar.contract.errors import BadRequest
 from modelshelf_sidecar.contract.names import parse_name, parse_version
 from modelshelf_sidecar.shared.http_server.guard import Guard
 from modelshelf_sidecar.shared.http_server.listening import read_body
-from modelshelf_sidecar.shared.http_server.router import ErrorAnswer, Router, answer_for
+from modelshelf_sidecar.shared.http_server.router import Router
 
-from . import _open_inference, _predict_api, _torchserve_api
+from . import _mlflow_api, _open_inference, _predict_api, _torchserve_api
+from ._errors import error_response
 from ._limits import MAX_BODY_BYTES, RequestLimiter
-from ._routes import Gateway, GatewayRequest, Route, json_response
+from ._routes import Gateway, GatewayRequest, Route
 
-log = logging.getLogger("modelshelf")
-
-_MAX_MESSAGE = 2000
 _NO_ROUTE = (
-    "there is no such route: POST to /v2/models/NAME/infer, /v1/models/NAME:predict "
-    "or /predictions/NAME"
+    "there is no such route: POST to /v2/models/NAME/infer, /v1/models/NAME:predict, "
+    "/predictions/NAME or /invocations/NAME"
 )
 
 
@@ -37,7 +34,8 @@ _NOT_SERVED = [
     for end in ("/config", "/stats", "/metadata", ":explain")
 ]
 # Those that are not served come first, or their endings would be taken for a part of a name.
-_ROUTES = [*_NOT_SERVED, *_open_inference.ROUTES, *_predict_api.ROUTES, *_torchserve_api.ROUTES]
+_PROTOCOLS = _open_inference, _predict_api, _torchserve_api, _mlflow_api
+_ROUTES = [*_NOT_SERVED, *(route for protocol in _PROTOCOLS for route in protocol.ROUTES)]
 
 
 def make_server(gateway: Gateway, guard: Guard, limiter: RequestLimiter) -> web.Server:
@@ -47,26 +45,30 @@ def make_server(gateway: Gateway, guard: Guard, limiter: RequestLimiter) -> web.
         slash = "" if route in _NOT_SERVED else "/?"
         router.add(route.methods.split(), route.path + slash, route)
 
-    async def answer(request: web.BaseRequest) -> web.Response:
-        route, parts = router.find(request)
-        if route.is_open:
-            return await route.handler(GatewayRequest(gateway, "", None, request.headers, b""))
-        guard.check(request.headers)
-        name = parse_name(unquote(parts["name"], errors="surrogateescape")) if parts else ""
-        version = parse_version(unquote(parts.get("version") or "latest"))
+    async def answer(
+        request: web.BaseRequest, route: Route, name: str, version: str
+    ) -> web.Response:
+        number, query = parse_version(unquote(version)), request.rel_url.raw_query_string
         with limiter.counting_request(name):
             with limiter.counting_bytes(min(request.content_length or 0, MAX_BODY_BYTES)):
                 body = await _body(request, gateway.timeouts.body)
             with limiter.counting_bytes(len(body)):
                 return await route.handler(
-                    GatewayRequest(gateway, name, version, request.headers, body)
+                    GatewayRequest(gateway, name, number, request.headers, body, query)
                 )
 
     async def serve(request: web.BaseRequest) -> web.Response:
+        name = ""
         try:
-            response = await answer(request)
+            route, parts = router.find(request)
+            if route.is_open:
+                response = await route.handler(GatewayRequest(gateway, "", None, {}, b""))
+            else:
+                guard.check(request.headers)
+                name = parse_name(unquote(parts["name"], errors="surrogateescape")) if parts else ""
+                response = await answer(request, route, name, parts.get("version") or "latest")
         except (Exception, SystemExit) as error:  # One model's sys.exit must not end the rest.
-            response = _error_response(request, error)
+            response = error_response(request, name, error)
         if limiter.is_draining:
             response.force_close()
         return response
@@ -86,22 +88,3 @@ async def _body(request: web.BaseRequest, seconds: float) -> bytes:
         raise BadRequest(
             f"the body was cut short or garbled, or took over {seconds:g} s: send it again"
         ) from None
-
-
-def _error_response(request: web.BaseRequest, error: BaseException) -> web.Response:
-    kind = type(error).__name__
-    if (
-        answer := answer_for(error)
-    ) is None:  # The model raised it, and its author needs the place.
-        log.exception("failed on %s %r", request.method, request.path)
-        answer = ErrorAnswer(
-            500, ModelShelfError.code, f"the model failed with {kind}: {error}", {}
-        )
-    message = answer.message[:_MAX_MESSAGE]
-    if request.rel_url.raw_path.startswith("/predictions/"):  # TorchServe has a form of its own.
-        body = {"code": answer.status, "type": kind, "message": message}
-    else:
-        body = {"error": message}
-    response = json_response(body, answer.status)
-    response.headers.update(answer.headers)
-    return response

@@ -1,7 +1,6 @@
 """The Open Inference Protocol over REST, with Triton's extensions for binary and the repository."""
 
 import math
-import re
 from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any, TypeVar
@@ -11,17 +10,16 @@ from aiohttp import web
 
 from modelshelf_sidecar.contract.errors import BadRequest, ModelNotReady
 
+from .._inference import answer_in_tensors
 from .._protocols import tensors as protocol
-from .._protocols.payloads import named_arrays, texts_if_possible
-from ..runtimes._base import Spec
-from ._inference import hold, run
-from ._routes import MODEL, GatewayRequest, Route, json_response, parse_json
+from .._protocols.bodies import parse_json
+from .._protocols.payloads import NamedTensors
+from .._protocols.signature import Spec
+from ._routes import MODEL, GatewayRequest, Route, json_response
 
 T = TypeVar("T")
 
 MAX_TEXTS = 1 << 20  # in one tensor
-
-_BY_POSITION = re.compile(r".*__(\d{1,4})")  # as Triton names TorchScript's inputs
 
 
 class _Output(msgspec.Struct):
@@ -51,12 +49,15 @@ async def infer(request: GatewayRequest) -> web.Response:
     if any(parameters.get("classification") for parameters in asked.values()):
         raise BadRequest("the parameter classification is not served: ask for the scores")
     _check_sizes(inference.inputs)
-    arrays = protocol.decode(inference.inputs, binary)
-    async with hold(request) as model:
-        output = await run(model, _input(arrays, model.description.inputs))
-    names = list(model.description.outputs or asked)
-    arrays = _chosen(named_arrays(output, names[0] if len(names) == 1 else None), asked)
-    usual = (inference.parameters or {}).get("binary_data_output")
+    parameters = inference.parameters or {}
+    tensors = NamedTensors(
+        protocol.decode(inference.inputs, binary),
+        {t.name: t.parameters.content_type for t in inference.inputs if t.parameters},
+        are_columns=parameters.get("content_type") == "pd",
+    )
+    async with request.hold() as model:
+        arrays = await answer_in_tensors(model, tensors, parameters, list(asked))
+    usual = parameters.get("binary_data_output")
     in_binary = [name for name in arrays if asked.get(name, {}).get("binary_data", usual)]
     served = str(model.description.version)
     message = {"model_name": request.name, "model_version": served, "id": inference.id or ""}
@@ -81,10 +82,10 @@ async def ready(request: GatewayRequest) -> web.Response:
 
 async def model_metadata(request: GatewayRequest) -> web.Response:
     """Only a loaded model can tell of its tensors."""
-    async with hold(request) as model:
+    async with request.hold() as model:
         versions = await request.gateway.models.versions(request.name)
-    inputs, outputs = model.description.inputs, model.description.outputs
-    tensors = {"inputs": _described(inputs), "outputs": _described(outputs)}
+    signature = model.description.signature
+    tensors = {"inputs": _described(signature.inputs), "outputs": _described(signature.offered)}
     about = {"name": request.name, "versions": list(map(str, versions)), "platform": "modelshelf"}
     return json_response(about | tensors)
 
@@ -152,24 +153,6 @@ def _check_sizes(tensors: list[protocol.Tensor]) -> None:
         is_costly = tensor.datatype == "BYTES" or 0 in tensor.shape
         if is_costly and math.prod(filter(None, tensor.shape)) > MAX_TEXTS:
             raise BadRequest(f"the shape {tensor.shape} is over {MAX_TEXTS:,} items: send fewer")
-
-
-def _input(arrays: dict[str, Any], named: Mapping[str, Spec]) -> Any:
-    if not arrays:
-        raise BadRequest("the request has no inputs: give at least one tensor")
-    given = {name: texts_if_possible(a) if a.dtype.kind == "O" else a for name, a in arrays.items()}
-    if len(given) == 1 and len(named) <= 1:
-        return next(iter(given.values()))
-    positions = {int(found[1]): name for name in given if (found := _BY_POSITION.fullmatch(name))}
-    if len(positions) == len(given) and given.keys().isdisjoint(named):
-        return tuple(given[positions[position]] for position in sorted(positions))
-    return given
-
-
-def _chosen(arrays: dict[str, Any], asked: Mapping[str, object]) -> dict[str, Any]:
-    if unknown := [name for name in asked if name not in arrays]:
-        raise BadRequest(f"the model has no output {unknown[0]!r:.80}: it gives {list(arrays)}")
-    return {name: arrays[name] for name in asked or arrays}
 
 
 def _described(specs: Mapping[str, Spec]) -> list[dict[str, Any]]:

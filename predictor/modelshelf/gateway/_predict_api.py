@@ -1,36 +1,17 @@
 """`POST /v1/models/NAME:predict`, as TensorFlow Serving and KServe have it."""
 
-import base64
-from typing import Any
-
 from aiohttp import web
 
-from modelshelf_sidecar.contract.errors import BadRequest
-
-from .._protocols.payloads import are_rows, as_rows, columns, plain
-from ._inference import hold, run, run_on_each
-from ._routes import MODEL, GatewayRequest, Route, json_response, parse_json
-
-_ANSWERS = {"instances": "predictions", "inputs": "outputs"}
+from .._inference import answer_in_json
+from .._protocols.bodies import PREDICT_KEYS, parse_body, request_in
+from ._routes import MODEL, GatewayRequest, Route, json_response
 
 
 async def predict(request: GatewayRequest) -> web.Response:
-    body = parse_json(request.body, object_hook=_bytes_from_base64)
-    if not isinstance(body, dict) or len(keys := _ANSWERS.keys() & body.keys()) != 1:
-        raise BadRequest('send JSON with either "instances", a list of examples, or "inputs"')
-    if body.get("signature_name") not in (None, "", "serving_default"):
-        raise BadRequest("a model is served with one signature: leave signature_name out")
-    input = body[key := keys.pop()]
-    if key == "instances" and not isinstance(input, list):
-        raise BadRequest('"instances" must be a list, with an entry for each example')
-    async with hold(request) as model:
-        by_rows = key == "instances" and model.description.takes_tensors
-        takes_columns = by_rows and model.description.kind != "table" and are_rows(input)
-        call = run_on_each if key == "instances" else run
-        output = await call(model, columns(input) if takes_columns else input)
-    if isinstance(output := plain(output), dict) and by_rows and _are_columns(output, input):
-        output = as_rows(output)
-    return json_response({_ANSWERS[key]: output})
+    asked = request_in(body := parse_body(request.body), PREDICT_KEYS)
+    async with request.hold() as model:
+        output = await answer_in_json(model, asked)
+    return json_response({"predictions" if "instances" in body else "outputs": output})
 
 
 async def status(request: GatewayRequest) -> web.Response:
@@ -57,13 +38,3 @@ ROUTES = [
     Route("GET", f"/v1/models/{MODEL}", status),
     Route("GET HEAD", "", alive, is_open=True),
 ]
-
-
-def _bytes_from_base64(entry: dict[str, Any]) -> Any:
-    if len(entry) == 1 and isinstance(text := entry.get("b64"), str):
-        return base64.b64decode(text)
-    return entry
-
-
-def _are_columns(output: dict[str, Any], rows: list[Any]) -> bool:
-    return all(isinstance(column, list) and len(column) == len(rows) for column in output.values())

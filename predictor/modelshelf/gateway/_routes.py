@@ -2,14 +2,13 @@
 
 import json
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from aiohttp import web
 
-from modelshelf_sidecar.contract.errors import BadRequest
-
-from .._models.host import ModelHost
+from .._models.host import ModelHandle, ModelHost
 from ._limits import Timeouts
 
 # Clients differ in whether they escape a name's slash, so a name is all up to what follows it.
@@ -30,6 +29,12 @@ class GatewayRequest:
     version: int | None
     headers: Mapping[str, str]
     body: bytes
+    query: str = ""
+
+    def hold(self) -> AbstractAsyncContextManager[ModelHandle]:
+        """The model that the request names, loaded for the length of the block."""
+        models, timeouts = self.gateway.models, self.gateway.timeouts
+        return models.hold(self.name, self.version, timeouts.model, timeouts.sidecar)
 
 
 class Route(NamedTuple):
@@ -37,14 +42,6 @@ class Route(NamedTuple):
     path: str  # a pattern, which may have the groups `name` and `version`
     handler: Callable[[GatewayRequest], Awaitable[web.Response]]
     is_open: bool = False  # It needs no token, and answers under any load.
-
-
-def parse_json(body: bytes, **hooks: Any) -> Any:
-    """With NaN and Infinity, as TensorFlow Serving has them."""
-    try:
-        return json.loads(body, **hooks)
-    except (ValueError, RecursionError) as error:
-        raise BadRequest(f"the body is not valid JSON: {error}") from None
 
 
 def json_response(answer: object, status: int = 200) -> web.Response:

@@ -1,29 +1,40 @@
 """`POST /predictions/NAME`, as TorchServe has it."""
 
-import email
-import email.policy
-from contextlib import suppress
+from collections.abc import Mapping
 from typing import Any
-from urllib.parse import unquote_to_bytes
 
 from aiohttp import web
 
-from modelshelf_sidecar.contract.errors import BadRequest
+from .._inference import run
+from .._protocols.http import HttpAnswer, HttpRequest
+from .._protocols.inputs import model_input
+from .._protocols.outputs import as_json
+from .._protocols.signature import Signature
+from ._routes import GatewayRequest, Route, json_response
 
-from .._protocols.payloads import plain
-from ._inference import hold, run
-from ._routes import GatewayRequest, Route, json_response, parse_json
-
-_FIELDS = (b"data=", b"body=")  # where handlers look for their input
+# They are about one connection, or hold the gateway's own token.
+_NOT_PASSED_ON = frozenset(
+    {"connection", "keep-alive", "transfer-encoding", "upgrade", "expect", "host", "authorization"}
+    | {"content-length", "content-encoding", "accept-encoding"}
+)
 
 
 async def predict(request: GatewayRequest) -> web.Response:
-    async with hold(request) as model:
-        input = _input(request, is_handler=model.description.kind == "handler")
-        output = await run(model, input, in_rows=False)
+    sent = HttpRequest(_passed_on(request.headers), request.body, request.query)
+    async with request.hold() as model:
+        signature = model.description.signature
+        input = sent if signature.kind == "handler" else _input(signature, sent)
+        answer = await run(model, input, signature.usual, in_rows=False)
+    output, headers, status = answer if isinstance(answer, HttpAnswer) else (answer, {}, 200)
     if isinstance(output, str):
-        return web.Response(text=output)
-    return web.Response(body=output) if isinstance(output, bytes) else json_response(plain(output))
+        response = web.Response(text=output)
+    elif isinstance(output, bytes | bytearray):
+        response = web.Response(body=output)
+    else:
+        response = json_response(as_json(signature, output, None))
+    response.set_status(status)
+    response.headers.update(_passed_on(headers))
+    return response
 
 
 async def ping(request: GatewayRequest) -> web.Response:
@@ -39,29 +50,20 @@ ROUTES = [
 ]
 
 
-def _input(request: GatewayRequest, is_handler: bool) -> Any:
-    """A handler gets bytes unless their type is named. Other models get what the bytes hold."""
-    named, body = request.headers.get("Content-Type", ""), request.body
-    if (kind := named.partition(";")[0].strip().lower()).endswith("json"):
-        return parse_json(body)
-    if kind == "multipart/form-data":
-        body = _only_part(named, body)
-    elif kind == "application/x-www-form-urlencoded" and body.startswith(_FIELDS):
-        body = unquote_to_bytes(body.partition(b"=")[2].replace(b"+", b" "))
-    if not (is_handler or kind.startswith("text/")):
-        with suppress(BadRequest):
-            if isinstance(parsed := parse_json(body), list | dict):
-                return parsed
-    if kind.startswith("text/") or not is_handler:
-        with suppress(UnicodeDecodeError):
-            return body.decode("utf-8-sig")
-    return body
+def _input(signature: Signature, sent: HttpRequest) -> Any:
+    """A form's one field is the input, and several are inputs by name."""
+    takes_files = signature.kind in ("images", "sounds")
+    values = {
+        name: field.content
+        if takes_files and "json" not in field.content_type
+        else field.for_model()
+        for name, field in sent.fields().items()
+    }
+    return model_input(signature, values if len(values) > 1 else next(iter(values.values())))
 
 
-def _only_part(content_type: str, body: bytes) -> bytes:
-    head = f"Content-Type: {content_type}\r\n\r\n".encode("utf-8", "replace")
-    form = email.message_from_bytes(head + body, policy=email.policy.HTTP)
-    parts = [part.get_payload(decode=True) for part in form.iter_parts()]
-    if len(parts) != 1 or not isinstance(parts[0], bytes):
-        raise BadRequest(f"the form has {len(parts)} fields: send one, or JSON")
-    return parts[0]
+def _passed_on(headers: Mapping[str, str]) -> dict[str, str]:
+    lower = (
+        (str(name).lower(), " ".join(str(value).splitlines())) for name, value in headers.items()
+    )
+    return {name: value for name, value in lower if name not in _NOT_PASSED_ON}

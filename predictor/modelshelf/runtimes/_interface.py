@@ -2,16 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from modelshelf_sidecar.contract.errors import InvalidModel
+from modelshelf_sidecar.model_settings.record import ModelSettings
 
 from .._sidecar.lease import Lease
 from .._sidecar.lease_tree import Key, LeaseTree, RevisionId
 from .._sidecar.transport import Transport
-from . import load
-from ._options import Options, inherited
+from ._base import RuntimeModel
+from ._options import Options
 
 
 class StepFailed(InvalidModel):
@@ -42,7 +45,8 @@ class Runtime(ABC):
         return []
 
     @abstractmethod
-    def _load(self, files: LeaseTree) -> Any: ...
+    def _load(self, files: LeaseTree, own: ModelSettings) -> RuntimeModel:
+        """`own` is what the model's modelshelf.yaml says."""
 
     def _unload(self, model: Any) -> None:  # noqa: B027
         """Frees whatever dropping the object would not."""
@@ -56,11 +60,15 @@ class InProcess(Runtime):
 
     def __init__(self, loader: Callable[[Path], Any] | None) -> None:
         super().__init__()
-        self._loader, self._is_built_in = loader or load, loader is None
+        self._loader, self._is_built_in = loader, loader is None
+        # Imported here, since a load that imports modules cannot be measured.
+        import_module("._opening", __package__)
 
-    def _load(self, files: LeaseTree) -> Any:
-        token = inherited.set(self._options)
-        try:
-            return self._loader(files.lease.path)
-        finally:
-            inherited.reset(token)
+    def _load(self, files: LeaseTree, own: ModelSettings) -> RuntimeModel:
+        from ._loaders import run_loader
+        from ._opening import open_model
+
+        path, options = files.lease.path, replace(self._options, lease=files.lease)
+        if self._loader is None:
+            return open_model(path, options)
+        return run_loader(self._loader, path, own, options)

@@ -5,21 +5,31 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from modelshelf_sidecar.contract.errors import BadRequest, InvalidModel
+from modelshelf_sidecar.contract.errors import BadRequest
+from modelshelf_sidecar.contract.names import version_number
+from modelshelf_sidecar.model_settings.record import NeedsSetup
 
-from .._sidecar.lease import cache_folder_of
+from .._sidecar.lease import Lease, cache_folder_of
 
 _DEVICE = re.compile(r"cpu|mps|cuda(:\d{1,3})?")
 
 
 @dataclass(frozen=True)
 class Options:
+    NEEDS_MODULE: ClassVar[str] = (
+        "holds weights without their network: give a loader= that calls "
+        "modelshelf.runtimes.load(path, module=YourNetwork)"
+    )
+
     device: str = "cpu"
     trust_code: bool = False
     module: Any = None
-    method: str | None = None
+    method: str | None = None  # one to offer besides the model's prediction methods
+    lease: Lease | None = None  # on the files that a predictor is loading
+    opened: list[Any] | None = None  # In a loader, it collects what `runtimes.load` has loaded.
+    is_in_own_loader: bool = False
     # A predictor's model serves on while a local file is overwritten, until it is swapped.
     must_outlast_overwrite: bool = False
     after_import: Callable[[], None] | None = None  # runs between a library's import and a load
@@ -31,6 +41,13 @@ class Options:
         if not isinstance(self.trust_code, bool):  # The text "false" is true.
             raise BadRequest(f"trust_code={self.trust_code!r:.40} must be True or False")
 
+    def beside(self, path: Path) -> Path | None:
+        """The folder with the files that all versions share, if `path` is one version's."""
+        if self.lease and path == self.lease.path:
+            return self.lease._beside
+        is_version = path.is_dir() and version_number(path.absolute().name) is not None
+        return path.absolute().parent if is_version else None
+
     def may_map(self, path: Path) -> bool:
         """Whether weights may stay mapped from these files.
 
@@ -41,18 +58,9 @@ class Options:
 
     def require_trust(self, what: str) -> None:
         if not self.trust_code:
-            raise InvalidModel(
+            raise NeedsSetup(
                 f"{what} can run code as it loads: if you trust its source, give trust_code=True"
             )
-
-    def method_of(self, model: Any, default: str) -> Any:
-        name = self.method or default
-        if not callable(method := getattr(model, name, None)):
-            raise InvalidModel(
-                f"a {type(model).__name__} has no method {name!r}: "
-                "name another with runtimes.load(path, method=...)"
-            )
-        return method
 
 
 # Those of the predictor whose loader is running, so that `runtimes.load` inherits them.

@@ -4,24 +4,18 @@ import math
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy
 
 from modelshelf_sidecar.contract.errors import BadRequest, InvalidModel
 
-from ._base import Kind, RuntimeModel, Spec
+from .._protocols.arrays import cast
+from .._protocols.payloads import Rows
+from .._protocols.signature import Call, Signature, Spec
+from ._base import RuntimeModel
 
 Tensors = dict[Any, Any]  # a call's inputs, by name or by position
-
-
-@dataclass(frozen=True)
-class Rows:
-    """An item of a batch that is known to have a batch's dimension of its own."""
-
-    input: Any
 
 
 class TensorModel(RuntimeModel):
@@ -30,52 +24,53 @@ class TensorModel(RuntimeModel):
     Where the model says what rank it takes, an item that has that rank counts as rows of a batch.
     """
 
-    _kind: Kind = "tensors"
+    _signature = Signature("tensors")
     _has_split_one = False
 
     @abstractmethod
-    def _tensors(self, input: Any) -> Tensors: ...
+    def _tensors(self, input: Any, call: Call) -> Tensors: ...
 
     @abstractmethod
-    def _run(self, tensors: Tensors) -> Any: ...
+    def _run(self, tensors: Tensors, call: Call) -> Any: ...
 
     @abstractmethod
-    def _rank(self, key: str | int) -> int | None: ...
+    def _rank(self, key: str | int, call: Call) -> int | None: ...
 
-    def __call__(self, input: Any) -> Any:
-        return self._run(self._tensors(input))
+    def _predict(self, input: Any, call: Call) -> Any:
+        return self._run(self._tensors(input, call), call)
 
-    def _batch(self, items: list[Any]) -> list[Any]:
+    def _batch(self, items: list[Any], call: Call) -> list[Any]:
         groups: defaultdict[tuple[bool, object], dict[int, Tensors]] = defaultdict(dict)
         for index, item in enumerate(items):
             in_rows = isinstance(item, Rows)
-            tensors = self._tensors(item.input if in_rows else item)
+            tensors = self._tensors(item.input if in_rows else item, call)
             form = tuple((key, type(t), t.shape, t.dtype) for key, t in tensors.items())
             groups[in_rows, form][index] = tensors
         answers: dict[int, Any] = {}
         for (in_rows, _), group in groups.items():
-            answers.update(zip(group, self._run_alike([*group.values()], in_rows), strict=True))
+            outputs = self._run_alike([*group.values()], in_rows, call)
+            answers.update(zip(group, outputs, strict=True))
         return [answers[index] for index in range(len(items))]
 
-    def _run_alike(self, items: list[Tensors], in_rows: bool) -> list[Any]:
+    def _run_alike(self, items: list[Tensors], in_rows: bool, call: Call) -> list[Any]:
         are_rows = in_rows or all(
-            tensor.ndim == self._rank(key) for key, tensor in items[0].items()
+            tensor.ndim == self._rank(key, call) for key, tensor in items[0].items()
         )
         if are_rows and len(items) == 1:
-            return [self._run(items[0])]
+            return [self._run(items[0], call)]
         if len(items) > 1 and not self._has_split_one:
             # An output may have a batch's length by chance, but not the lengths of two batches.
-            self._run_stacked(items[:1], are_rows)
+            self._run_stacked(items[:1], are_rows, call)
             self._has_split_one = True
-        return self._run_stacked(items, are_rows)
+        return self._run_stacked(items, are_rows, call)
 
-    def _run_stacked(self, items: list[Tensors], are_rows: bool) -> list[Any]:
+    def _run_stacked(self, items: list[Tensors], are_rows: bool, call: Call) -> list[Any]:
         batch = {key: self._stack([item[key] for item in items]) for key in items[0]}
         if not are_rows:
-            return self._split(self._run(batch), (len(items),))
+            return self._split(self._run(batch, call), (len(items),))
         rows = len(next(iter(items[0].values())))
         flat = {key: tensor.reshape(-1, *tensor.shape[2:]) for key, tensor in batch.items()}
-        return self._split(self._run(flat), (len(items), rows))
+        return self._split(self._run(flat, call), (len(items), rows))
 
     def _split(self, output: Any, shape: tuple[int, ...]) -> list[Any]:
         """Each caller's part of an output. `shape` is the callers, and the rows of each if any."""
@@ -109,48 +104,45 @@ class TensorModel(RuntimeModel):
 class SpecifiedModel(TensorModel):
     """It names and types its inputs. It gives its one output, or a dict of them by name."""
 
-    _may_leave_out = False
+    def _specify(self, inputs: Mapping[str, Spec], outputs: Mapping[str, Spec]) -> None:
+        self._signature = Signature("tensors", inputs, outputs, names_outputs=True)
 
     @abstractmethod
-    def _run_named(self, tensors: Tensors) -> dict[str, Any]: ...
+    def _run_named(self, tensors: Tensors, call: Call) -> dict[str, Any]: ...
 
-    def _tensors(self, input: Any) -> Tensors:
-        given, names = by_name_or_position(input), list(self._inputs)
+    def _inputs_of(self, call: Call) -> Mapping[str, Spec]:
+        return self._signature.inputs
+
+    def _tensors(self, input: Any, call: Call) -> Tensors:
+        specs = self._inputs_of(call)
+        if len(specs) > 1 and hasattr(input, "iloc"):  # a frame, with a column for each input
+            input = {name: input[name].to_numpy() for name in specs if name in input}
+        given, names = by_name_or_position(input), list(specs)
         if given.keys() == set(range(len(given))) and len(given) <= len(names):
             given = dict(zip(names, given.values(), strict=False))
-        if given.keys() - names or (len(given) < len(names) and not self._may_leave_out):
+        required = {name for name in names if specs[name].is_required}
+        if not required <= given.keys() <= set(names):
             raise BadRequest(f"the model takes a dict of {names}, and was given {list(given)}")
         return {
-            name: cast(name, given[name], self._inputs[name]) for name in names if name in given
+            name: self._value(name, given[name], specs[name]) for name in names if name in given
         }
 
-    def _run(self, tensors: Tensors) -> Any:
-        outputs = self._run_named(tensors)
+    def _value(self, name: str, value: Any, spec: Spec) -> Any:
+        return cast(name, value, spec)
+
+    def _run(self, tensors: Tensors, call: Call) -> Any:
+        specs = self._inputs_of(call)
+        outputs = self._run_named({n: _as_column(t, specs[n]) for n, t in tensors.items()}, call)
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 
-    def _rank(self, key: str | int) -> int | None:
-        return len(self._inputs[str(key)].shape or ()) or None
+    def _rank(self, key: str | int, call: Call) -> int | None:
+        return len(self._inputs_of(call)[str(key)].shape or ()) or None
 
 
-def cast(name: str, value: Any, spec: Spec) -> Any:
-    wanted = spec.dtype
-    with suppress(ValueError, TypeError, OverflowError):
-        if wanted.kind == "O" and spec.as_bytes:  # As objects, since NumPy's texts lose a last NUL.
-            return numpy.vectorize(_bytes, [object])(numpy.asarray(value, object))
-        array = numpy.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
-        if array.dtype.kind == "f" and wanted == "uint64" and isinstance(value, list):
-            # NumPy makes floats of whole numbers on both sides of 2**63.
-            exact = numpy.asarray(value, object)
-            array = exact.astype(wanted) if all(type(n) is int for n in exact.flat) else array
-        if array.dtype.kind in "biuf" or wanted.kind == "O":
-            cast = array.astype(wanted, copy=False)
-            if cast is array or wanted.kind not in "biu" or numpy.array_equal(cast, array):
-                return cast
-    raise BadRequest(f"the input {name!r} takes {wanted}, which cannot hold {value!r:.80}")
-
-
-def _bytes(text: str | bytes) -> bytes:
-    return text.encode() if isinstance(text, str) else b"" + text
+def _as_column(tensor: Any, spec: Spec) -> Any:
+    """Converters give each column of a table the shape [N, 1], and rows give it the shape [N]."""
+    is_column = (spec.shape or ())[1:] == (1,) and getattr(tensor, "ndim", None) == 1
+    return tensor.reshape(-1, 1) if is_column else tensor
 
 
 def by_name_or_position(input: Any) -> Tensors:

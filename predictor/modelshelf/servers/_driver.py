@@ -25,6 +25,7 @@ from modelshelf_sidecar.contract.errors import (
     ServerUnavailable,
 )
 from modelshelf_sidecar.contract.locations import parse_path
+from modelshelf_sidecar.model_settings.record import ModelSettings
 
 from .._sidecar import calls
 from .._sidecar.encoding import check_encodable
@@ -124,7 +125,7 @@ class ModelServer(Runtime):
         for name in self._journal.names():
             self._retry_later(name)
 
-    def _load(self, files: LeaseTree) -> Any:
+    def _load(self, files: LeaseTree, own: ModelSettings) -> Any:
         if self._claim[0] != os.getpid():
             raise BadRequest(
                 f"one process drives {self._what}, and this is a fork of it: "
@@ -134,10 +135,16 @@ class ModelServer(Runtime):
         try:
             if not self._is_open:
                 raise BadRequest("this predictor is closed: make a new one")
-            return self._acquire(files).model
+            model = self._acquire(files).model
         except BaseException:
             self._count(models=-1)
             raise
+        try:
+            model._configure(own)
+        except InvalidModel:
+            self._unload(model)
+            raise
+        return model
 
     def _unload(self, model: Any) -> None:
         if self._claim[0] == os.getpid():

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import kserve
+import numpy
 from kserve import errors as kserve_errors
 from kserve.model import InferenceModel, InferenceVerb
 from kserve.utils.numpy_codec import from_np_dtype
@@ -12,16 +13,11 @@ from kserve.utils.utils import generate_uuid
 
 from modelshelf_sidecar.contract import errors
 
-from .._models.host import ModelHost
-from .._protocols.payloads import (
-    are_rows,
-    as_bad_request,
-    as_rows,
-    columns,
-    named_arrays,
-    plain,
-    texts_if_possible,
-)
+from .._inference import answer_in_json, answer_in_tensors
+from .._models.host import ModelHandle, ModelHost
+from .._protocols.bodies import PREDICT_KEYS, request_in, with_bytes
+from .._protocols.messages import for_callers
+from .._protocols.payloads import NamedTensors, Request
 from ..predictor import Predictor, host_of
 
 _WORTH_A_RETRY = (
@@ -88,55 +84,59 @@ class _OnDemand(InferenceModel):  # type: ignore[misc]
                     return answer
                 if verb != InferenceVerb.PREDICT:
                     raise NotImplementedError("only a kserve.Model of your own can explain")
-                with _blaming_the_input():
-                    input = _input(body)
-                    if in_rows := model.description.takes_tensors and are_rows(input):
-                        input = columns(input)
-                    output = await model.call(input)
-        if isinstance(body, kserve.InferRequest):
-            return _response(body, self.name, model.description.version, output), {}
-        if isinstance(output := plain(output), dict) and in_rows:
-            output = as_rows(output)
-        return {"predictions": output}, {}
+                if isinstance(body, kserve.InferRequest):
+                    return await _infer(model, self.name, body), {}
+                return {"predictions": await answer_in_json(model, _request(model, body))}, {}
 
 
-def _input(body: Any) -> Any:
-    if isinstance(body, kserve.InferRequest):
-        arrays = {tensor.name: _array(tensor) for tensor in body.inputs}
-        return next(iter(arrays.values())) if len(arrays) == 1 else arrays
-    if not isinstance(body, dict) or not {"instances", "inputs"} & body.keys():
-        raise errors.BadRequest('send JSON with "instances" or "inputs"')
-    return body.get("instances", body.get("inputs"))
+def _request(model: ModelHandle, body: Any) -> Request:
+    """A loader's function gets the JSON as KServe gives it, and as one item of a batch."""
+    if model.description.signature.kind not in ("other", "handler"):
+        return request_in(with_bytes(body), PREDICT_KEYS)
+    if isinstance(body, dict) and "instances" in body:
+        body = {key: body[key] for key in body if key != "instances"} | {
+            "inputs": body["instances"]
+        }
+    return request_in(body, PREDICT_KEYS)
 
 
-def _array(tensor: Any) -> Any:
-    array = tensor.as_numpy()
-    return texts_if_possible(array) if tensor.datatype == "BYTES" else array
-
-
-def _response(request: Any, name: str, version: int, output: Any) -> Any:
-    asked, tensors = request.request_outputs or [], []
-    for key, array in named_arrays(output, asked[0].name if len(asked) == 1 else None).items():
-        tensors.append(kserve.InferOutput(key, list(array.shape), from_np_dtype(array.dtype)))
-        tensors[-1].set_data_from_numpy(array, binary_data=request.use_binary_outputs)
+async def _infer(model: ModelHandle, name: str, request: Any) -> Any:
+    parameters = _parameters(request)
+    tensors = NamedTensors(
+        {tensor.name: _array(tensor) for tensor in request.inputs},
+        {tensor.name: _parameters(tensor).get("content_type") for tensor in request.inputs},
+        are_columns=parameters.get("content_type") == "pd",
+        may_be_numbered=model.description.signature.kind != "other",
+    )
+    asked, outputs = [output.name for output in request.request_outputs or ()], []
+    for key, array in (await answer_in_tensors(model, tensors, parameters, asked)).items():
+        outputs.append(kserve.InferOutput(key, list(array.shape), from_np_dtype(array.dtype)))
+        outputs[-1].set_data_from_numpy(array, binary_data=request.use_binary_outputs)
     return kserve.InferResponse(
         request.id or generate_uuid(),
         name,
-        tensors,
-        model_version=str(version),
+        outputs,
+        model_version=str(model.description.version),
         use_binary_outputs=request.use_binary_outputs,
         requested_outputs=request.request_outputs,
     )
 
 
-@contextmanager
-def _blaming_the_input() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if mistake := as_bad_request(error):
-            raise mistake from None
-        raise
+def _array(tensor: Any) -> Any:
+    """Texts as bytes, as the gateway reads them."""
+    array = tensor.as_numpy()
+    if tensor.datatype != "BYTES":
+        return array
+    items = (item.encode() if isinstance(item, str) else item for item in array.flat)
+    return numpy.fromiter(items, object).reshape(array.shape)
+
+
+def _parameters(message: Any) -> dict[str, Any]:
+    """Over gRPC, each value is a message with one field set."""
+    return {
+        name: value.ListFields()[0][1] if hasattr(value, "ListFields") else value
+        for name, value in (message.parameters or {}).items()
+    }
 
 
 @contextmanager
@@ -148,6 +148,6 @@ def _in_kserves_terms(name: str) -> Iterator[None]:
     except errors.BadRequest as error:
         raise kserve_errors.InvalidInput(str(error)) from None
     except _WORTH_A_RETRY as error:
-        raise kserve_errors.ModelNotReady(name, str(error)) from None
+        raise kserve_errors.ModelNotReady(name, for_callers(error, name)) from error
     except errors.ModelShelfError as error:
-        raise kserve_errors.InferenceError(str(error)) from None
+        raise kserve_errors.InferenceError(for_callers(error, name)) from error

@@ -1,5 +1,6 @@
 """A predictor in each replica of a Ray Serve deployment."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from ray import serve
@@ -24,7 +25,13 @@ class RayServeReplica:
         self._claim = serve.multiplexed(max_num_models_per_replica=max_models)(claim)
 
     async def predict(
-        self, input: Any, version: Version = "latest", timeout: float | None = None
+        self,
+        input: Any,
+        version: Version = "latest",
+        timeout: float | None = None,
+        *,
+        method: str | None = None,
+        parameters: Mapping[str, Any] | None = None,
     ) -> Any:
         """Calls the model that the request names."""
         if not (name := serve.get_multiplexed_model_id()):
@@ -33,4 +40,6 @@ class RayServeReplica:
                 "or use handle.options(multiplexed_model_id=...)"
             )
         await self._claim(name)
-        return await self.predictor.apredict(name, input, version, timeout)
+        return await self.predictor.apredict(
+            name, input, version, timeout, method=method, parameters=parameters
+        )

@@ -31,8 +31,8 @@ from modelshelf_sidecar.contract.errors import (
     ServerUnavailable,
 )
 
+from .._protocols.signature import Call, Spec
 from .._sidecar.lease_tree import LeaseTree
-from ..runtimes._base import Spec
 from ..runtimes._mirror import Mirror
 from ..runtimes._tensorflow import choose_signature, spec_of
 from ..runtimes._tensors import SpecifiedModel, Tensors
@@ -204,13 +204,13 @@ class _ServedModel(SpecifiedModel):
     def __init__(
         self, server: TensorFlowServing, registration: Registration, signature: str, described: Any
     ) -> None:
-        self._server, self._registration, self._signature = server, registration, signature
-        self._inputs, self._outputs = _specs(described.inputs), _specs(described.outputs)
+        self._server, self._registration, self._name = server, registration, signature
+        self._specify(_specs(described.inputs), _specs(described.outputs))
 
-    def _run_named(self, tensors: Tensors) -> dict[str, Any]:
+    def _run_named(self, tensors: Tensors, call: Call) -> dict[str, Any]:
         server, version = self._server, int(self._registration.name)
         return server._call(
-            self._registration, lambda: server._predict(version, self._signature, tensors)
+            self._registration, lambda: server._predict(version, self._name, tensors)
         )
 
 

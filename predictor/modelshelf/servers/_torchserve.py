@@ -16,6 +16,8 @@ from modelshelf_sidecar.contract.errors import (
 )
 from modelshelf_sidecar.contract.locations import parse_path
 
+from .._protocols.http import HttpAnswer, HttpRequest
+from .._protocols.signature import Call, Signature
 from .._sidecar.transport import Transport
 from ..runtimes._base import RuntimeModel
 from ..runtimes._mirror import Mirror
@@ -106,15 +108,22 @@ class TorchServe(ModelServer):
         return self._authorized(answer)
 
     def _predict(self, name: str, input: Any) -> Any:
-        headers = {"Content-Type": content_type(input), **self._key("inference")}
+        """A whole HTTP request is passed on, and gets a whole answer."""
+        request = input
+        if not isinstance(request, HttpRequest):
+            request = HttpRequest({"content-type": content_type(input)}, _encoded(input))
+        target = f"/predictions/{name}?{request.query}".removesuffix("?")
+        headers = {**request.headers, **self._key("inference")}
         try:
-            answer = self._inference.ask(
-                "POST", f"/predictions/{name}", self._call_timeout, _encoded(input), headers
-            )
+            answer = self._inference.ask("POST", target, self._call_timeout, request.body, headers)
         except TooSlow:
             raise self._too_slow() from None
-        if self._authorized(answer).status == 200:
-            return _decoded(answer.data)
+        if self._authorized(answer).status < 300:
+            output = _decoded(answer.data)
+            if request is not input:
+                return output
+            is_typed = "content-type" in answer.headers
+            return HttpAnswer(answer.data if is_typed else output, answer.headers, answer.status)
         if answer.status == 404 and name in _message(answer):
             raise NotLoaded
         kind = BadRequest if answer.status < 500 else ModelShelfError
@@ -141,16 +150,16 @@ class TorchServe(ModelServer):
 
 
 class _Endpoint(RuntimeModel):
-    _kind = "handler"
+    _signature = Signature("handler")
 
     def __init__(self, server: TorchServe, registration: Registration) -> None:
         self._server, self._registration = server, registration
 
-    def __call__(self, input: Any) -> Any:
+    def _predict(self, input: Any, call: Call) -> Any:
         server, name = self._server, self._registration.name
         return server._call(self._registration, lambda: server._predict(name, input))
 
-    def _batch(self, items: list[Any]) -> list[Any]:
+    def _batch(self, items: list[Any], call: Call) -> list[Any]:
         raise BadRequest("TorchServe makes its own batches: leave max_batch_size= out")
 
 

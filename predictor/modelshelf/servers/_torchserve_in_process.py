@@ -1,7 +1,8 @@
 """A way out of TorchServe: its handlers, with no server."""
 
 import os
-from typing import Any
+
+from modelshelf_sidecar.model_settings.record import ModelSettings
 
 from .._sidecar.lease_tree import LeaseTree
 from ..runtimes._interface import Runtime
@@ -16,5 +17,7 @@ class TorchServeHandlers(Runtime):
         super().__init__()
         self._properties = read_properties(config_properties)
 
-    def _load(self, files: LeaseTree) -> Any:
-        return Handler(files.lease.path, self._options, self._properties, files.name)
+    def _load(self, files: LeaseTree, own: ModelSettings) -> Handler:
+        handler = Handler(files.lease.path, self._options, self._properties, files.name)
+        handler._configure(own)
+        return handler

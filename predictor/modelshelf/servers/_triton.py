@@ -19,8 +19,8 @@ from modelshelf_sidecar.contract.errors import (
 )
 
 from .._protocols import tensors as protocol
+from .._protocols.signature import Call, Spec
 from .._sidecar.lease import Lease
-from ..runtimes._base import Spec
 from ..runtimes._tensors import SpecifiedModel, Tensors
 from ._driver import UNLOAD_SECONDS, ModelServer, NotLoaded, Registration
 from ._http import Http, TooSlow
@@ -162,10 +162,11 @@ class _TritonModel(SpecifiedModel):
             raise InvalidModel(
                 f"it takes {min(unknown)}, which NumPy lacks: export it with FP32 inputs"
             )
-        self._inputs, self._outputs = _specs(described["inputs"]), _specs(described["outputs"])
-        self._may_leave_out = True  # Only Triton knows which inputs are optional.
+        # Only Triton knows which inputs are optional.
+        inputs = {n: s._replace(is_required=False) for n, s in _specs(described["inputs"]).items()}
+        self._specify(inputs, _specs(described["outputs"]))
 
-    def _run_named(self, tensors: Tensors) -> dict[str, Any]:
+    def _run_named(self, tensors: Tensors, call: Call) -> dict[str, Any]:
         server, registration = self._server, self._registration
         return server._call(registration, lambda: server._infer(registration.name, tensors))
 

@@ -11,7 +11,7 @@ from .revision import Revision
 from .selection import Selection
 
 _CONFIG_BYTES = 1 << 20
-_SETTINGS_FILES = {"latest", "config.pbtxt"}
+_SETTINGS_FILES = {"latest", "config.pbtxt", "modelshelf.yaml", "modelshelf.yml"}
 
 
 def with_wanted_files(revision: Revision, selection: Selection, ready_file: str | None) -> Revision:
@@ -21,7 +21,7 @@ def with_wanted_files(revision: Revision, selection: Selection, ready_file: str 
         raise revision.incomplete(f"{ready_file!r} is missing")
 
     def is_about_the_others(path: str) -> bool:
-        return path == ready_file or is_list_of_sums(path)
+        return path == ready_file or is_list_of_sums(path) or formats.is_settings_file(path)
 
     def is_aside(path: str) -> bool:
         return is_about_the_others(path) or path.startswith(".")

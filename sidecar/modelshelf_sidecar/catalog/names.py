@@ -1,6 +1,6 @@
 """Finds the models at a source, and says why when there are none."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 
@@ -75,7 +75,8 @@ def _file_by_stem(folder: Source, stem: str) -> Layout | None:
         for entry in folder.entries(f"{stem}.")
         if isinstance(entry, File) and formats.model_stem(entry.path) == stem
     ]
-    if len(files) > 1:
+    meant = formats.first_claims([file.path for file in files])
+    if len(files := [file for file in files if file.path in meant]) > 1:
         raise InvalidModel(
             f"{stem!r} could be {' or '.join(repr(file.path) for file in files)} in {folder}: "
             "give the name with its suffix"
@@ -89,10 +90,14 @@ def _names(folder: Source, depth: int) -> Iterator[str]:
         for name in folders:
             yield from (f"{name}/{rest}" for rest in _names(folder.child(name), depth - 1))
         return
-    stems = {file: stem for file in files if (stem := formats.model_stem(file))}
-    claims = Counter([*folders, *stems.values()])
+    by_stem = defaultdict(list)
+    for file in filter(formats.model_stem, files):
+        by_stem[str(formats.model_stem(file))].append(file)
     yield from folders
-    yield from (stem if claims[stem] == 1 else file for file, stem in stems.items())
+    taken = set(folders)
+    for stem, alike in by_stem.items():
+        meant = [] if stem in taken else formats.first_claims(alike)
+        yield from (stem if meant == [file] else file for file in alike)
 
 
 def split(entries: list[File | Folder]) -> tuple[list[str], list[str]]:

@@ -24,6 +24,7 @@ class Loaded(TypedDict):
     hit: bool
     lock: str | None
     lease: TimedLease | None
+    source: NotRequired[str]  # a local model's own folder, which a linked version leads out of
 
 
 class Exported(TypedDict):
@@ -213,7 +214,7 @@ class News(TypedDict):
     evictions: int
     load_seconds: list[float]
     wait_seconds: list[float]
-    failures: dict[str, int]  # misses whose files were there and did not load, by code
+    failures: dict[str, int]  # by code: misses whose files did not load, and calls that failed
 
 
 class Report(TypedDict):

@@ -135,7 +135,7 @@ class Shelf:
         snapshot = hit or await self._miss(name, version, timeout)
         self.cache.protect_briefly(snapshot)
         self._record_use(name, snapshot)
-        return {
+        loaded: Loaded = {
             "name": name,
             "version": snapshot.version,
             "revision": snapshot.revision,
@@ -146,6 +146,9 @@ class Shelf:
             "lock": f"{snapshot.folder}/{LOCK}" if snapshot.folder else None,
             "lease": await self.leases.grant(snapshot, lease_seconds) if lease_seconds else None,
         }
+        if snapshot.folder is None and (source := self.catalog.source_of(name)):
+            loaded["source"] = source.key
+        return loaded
 
     async def lease(self, lock: str, seconds: float) -> TimedLease:
         snapshot = self.index.snapshots.get(PurePath(lock).parent.name)

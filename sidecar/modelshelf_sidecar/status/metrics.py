@@ -62,7 +62,7 @@ class Metrics(Collector):
         yield _counter("evictions", "Models removed.", _tiers(disk.evictions, memory.evictions))
         yield _counter(
             "failures",
-            "Misses that ended in an error, in either tier.",
+            "Misses that ended in an error, and requests that a model failed on.",
             By("code", {code: disk.failures[code] + memory.failures[code] for code in _CODES}),
         )
         yield _counter(

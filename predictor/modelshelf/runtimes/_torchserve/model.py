@@ -19,12 +19,15 @@ from ts.utils.util import PredictionException
 
 from modelshelf_sidecar.contract.errors import BadRequest, InvalidModel, ModelShelfError
 
+from ..._protocols.http import HttpAnswer, HttpRequest
+from ..._protocols.signature import Call, Signature
 from ..._threads.locks import ForkSafeLock
 from .._base import Batching, RuntimeModel
 from .._mirror import Mirror
+from .._namespace import Namespace
 from .._options import Options
-from .namespace import Namespace
-from .settings import Properties, content_type, read_settings
+from .request import request_of
+from .settings import Properties, read_settings
 
 _DEFAULT_DELAY_MS = 100  # as in TorchServe
 
@@ -39,7 +42,7 @@ class _NoMetrics:
 class Handler(RuntimeModel):
     """`model` is the handler's object or function. It gets one batch at a time."""
 
-    _kind = "handler"
+    _signature = Signature("handler")
 
     def __init__(
         self, path: Path, options: Options, properties: Properties, name: str | None
@@ -49,13 +52,13 @@ class Handler(RuntimeModel):
         size = settings.numbers.get("batchSize", 1)
         if size > 1:
             delay = settings.numbers.get("maxBatchDelay", _DEFAULT_DELAY_MS) / 1000
-            self._batching = Batching(size, delay)
+            self._own_batching = Batching(size, delay)
         folder = Path(tempfile.mkdtemp(prefix="modelshelf-handler-"))
         remove = weakref.finalize(self, _remove, folder, os.getpid())
         try:
             Mirror(copy_all=not options.may_map(path)).add(path, folder)
             described, self._lock = settings.manifest["model"], ForkSafeLock()
-            self._namespace = Namespace(folder, str(described.get("modelFile", "")))
+            self._namespace = Namespace([folder], str(described.get("modelFile", "")))
             weakref.finalize(self, self._namespace.close).atexit = False
             gpu = int(options.device.partition(":")[2] or 0) if options.device != "cpu" else None
             self._context = Context(
@@ -70,17 +73,18 @@ class Handler(RuntimeModel):
             remove()
             raise
 
-    def __call__(self, input: Any) -> Any:
-        return self._batch([input])[0]
+    def _predict(self, input: Any, call: Call) -> Any:
+        return self._batch([input], call)[0]
 
-    def _batch(self, items: list[Any]) -> list[Any]:
-        context = self._context
+    def _batch(self, items: list[Any], call: Call) -> list[Any]:
+        """An item that is a whole HTTP request gets a whole answer."""
+        # A batch that fails is run again, so the handler must not have changed its items.
+        given = copy.deepcopy(items) if len(items) > 1 else items
+        context, (fields, headers) = self._context, zip(*map(request_of, given), strict=True)
         with self._lock, self._namespace.running(), _with_torchserves_errors():
             context.request_ids = {index: str(uuid.uuid4()) for index in range(len(items))}
-            context.request_processor = list(map(_request, items))
-            # A batch that fails is run again, so the handler must not have changed its items.
-            bodies = copy.deepcopy(items) if len(items) > 1 else items
-            outputs = self._handle([{"body": body} for body in bodies], context)
+            context.request_processor = processors = list(map(RequestProcessor, headers))
+            outputs = self._handle(list(fields), context)
             statuses = list(map(context.get_response_status, range(len(items))))
         if not isinstance(outputs, list) or len(outputs) != len(items):
             raise InvalidModel(
@@ -90,7 +94,14 @@ class Handler(RuntimeModel):
         for (code, phrase), output in zip(statuses, outputs, strict=True):
             if code >= 400:
                 raise _answered(code, f"{phrase or ''} {output!s:.500}")
-        return outputs
+        return [
+            HttpAnswer(output, own.get_response_headers(), code)
+            if isinstance(item, HttpRequest)
+            else output
+            for item, output, own, (code, _) in zip(
+                items, outputs, processors, statuses, strict=True
+            )
+        ]
 
     def _initialized(self, handler: str) -> tuple[Any, Handle]:
         file, _, function = handler.partition(":")
@@ -130,11 +141,6 @@ def _answered(status: int, text: str) -> ModelShelfError:
     return (BadRequest if status < 500 else ModelShelfError)(
         f"the handler answered {status}: {text}"
     )
-
-
-def _request(item: Any) -> Any:
-    kind = content_type(item)
-    return RequestProcessor({"body": {"content-type": kind}, "Content-Type": kind})
 
 
 def _remove(folder: Path, maker: int) -> None:

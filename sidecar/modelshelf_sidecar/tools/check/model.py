@@ -1,9 +1,9 @@
 """One model's versions and flaws, from its listing and its smallest files. It blocks."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,8 +15,13 @@ from ...catalog.versions import Layout, is_dotted
 from ...checksums.declared import is_list_of_sums
 from ...contract.errors import InvalidModel, ModelNotFound, ModelShelfError
 from ...contract.names import version_number
+from ...model_settings.files import ModelFiles
 from ...sources.base import File
 from .report import Finding, ModelFound, VersionFound, finding
+
+# Gives a version's format, and what keeps it from loading: an error, or a text for what the
+# operator has to set up.
+Vet = Callable[[ModelFiles], tuple[str | None, ModelShelfError | str | None]]
 
 MAX_VERSIONS = 20  # the highest, and the one that LATEST names
 
@@ -31,6 +36,7 @@ class Examiner:
     ready_file: str | None
     selection: Selection
     name_depth: int
+    vet: Vet
 
     def examine(self, name: str, layout: Layout) -> tuple[ModelFound, list[Finding]]:
         found: list[ModelShelfError | str] = []
@@ -41,6 +47,7 @@ class Examiner:
             found, wanted = [error], []
         versions: list[VersionFound] = []
         sound: dict[int, Revision] = {}
+        verdicts: dict[int, ModelShelfError | str | None] = {}
         for number in sorted({*layout.versions[-MAX_VERSIONS:], *wanted[-1:]}):
             try:
                 listed = next(layout.candidates(number))
@@ -48,14 +55,19 @@ class Examiner:
                 versions.append(_described(revision))
                 _check(revision)
                 sound[number] = revision
-                found += _pointers(revision)
+                found += (pointers := list(_pointers(revision)))
+                if not (pointers or revision.archive):
+                    verdicts[number] = self._as_loaded(revision, versions[-1])
             except ModelNotFound:  # an empty folder
                 pass
             except InvalidModel as error:
                 found.append(error)
         latest = max(sound.keys() & wanted, default=None)
         if latest is not None:
-            found += self._doubts(layout, sound[latest])
+            doubts = list(self._doubts(layout, sound[latest]))
+            verdict = verdicts.get(latest)
+            is_explained = any(isinstance(doubt, ModelShelfError) for doubt in doubts)
+            found += [*doubts, verdict] if verdict and not is_explained else doubts
             if not sound[latest].archive:
                 all_files = next(layout.candidates(latest))
                 beside = (p for p in all_files.paths if "/" not in p)
@@ -63,6 +75,19 @@ class Examiner:
                     found.append(f"{pattern!r} matches no path from inside the version's folder")
         model: ModelFound = {"name": name, "latest": latest, "versions": versions}
         return model, [finding(what, name) for what in found]
+
+    def _as_loaded(
+        self, revision: Revision, described: VersionFound
+    ) -> ModelShelfError | str | None:
+        """What a load would say. It also corrects the format, which so far went by names alone."""
+        try:
+            format, verdict = self.vet(_model_files(revision))
+        except ModelShelfError as error:  # of reading the files
+            return error
+        described["format"] = format or described["format"]
+        if isinstance(verdict, ModelShelfError):
+            return type(verdict)(f"version {revision.version} will not load: {verdict}")
+        return verdict and f"a load would say: {verdict}"
 
     def _doubts(self, layout: Layout, latest: Revision) -> Iterator[ModelShelfError | str]:
         if not latest.is_one_file:  # The right to list often comes without the right to read.
@@ -75,6 +100,7 @@ class Examiner:
         yield from _misplaced(latest, self.name_depth)
         beside = (path for path in sorted(latest.paths) if not path.startswith(latest.inside))
         shared = [p for p in beside if not (_ONLY_FOR_PEOPLE.fullmatch(p) or is_list_of_sums(p))]
+        shared = list(filterfalse(formats.is_settings_file, shared))  # It is meant to be shared.
         if shared:
             yield (
                 f"all versions share {_some(shared)}, which a rollback would not restore: "
@@ -101,6 +127,17 @@ def _described(revision: Revision) -> VersionFound:
 def _own_files(revision: Revision) -> dict[str, File]:
     inside = revision.inside
     return {f.path.removeprefix(inside): f for f in revision.files if f.path.startswith(inside)}
+
+
+def _model_files(revision: Revision) -> ModelFiles:
+    def among(files: dict[str, File], beside: ModelFiles | None) -> ModelFiles:
+        def read_start(path: str, length: int) -> bytes:
+            return b"" if files[path].is_empty else revision.root.read_start(files[path], length)
+
+        return ModelFiles(frozenset(files), read_start, beside)
+
+    shared = {file.path: file for file in revision.files if "/" not in file.path}
+    return among(_own_files(revision), among(shared, None) if revision.inside else None)
 
 
 def _check(revision: Revision) -> None:

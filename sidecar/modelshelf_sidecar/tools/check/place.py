@@ -14,7 +14,7 @@ from ...contract.locations import Location, how_to_name
 from ...contract.names import version_number
 from ...sources import open_source
 from ...sources.base import File, Folder, Source
-from .model import Examiner
+from .model import Examiner, Vet
 from .report import Report, finding
 
 MAX_MODELS = 1000
@@ -25,7 +25,7 @@ _LEVELS_UP = 8
 
 
 def diagnose(
-    location: Location, name_depth: int, ready_file: str | None, selection: Selection
+    location: Location, name_depth: int, ready_file: str | None, selection: Selection, vet: Vet
 ) -> Report:
     source = open_source(location)
     report: Report = {
@@ -39,7 +39,7 @@ def diagnose(
         "unexamined": 0,
         "findings": [],
     }
-    examiner = Examiner(ready_file, selection, name_depth)
+    examiner = Examiner(ready_file, selection, name_depth, vet)
     try:
         if _is_one_model(source):
             _examine_one(source, examiner, report)

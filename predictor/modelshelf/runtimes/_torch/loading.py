@@ -1,4 +1,4 @@
-"""torch: exported programs, TorchScript, and weights mapped into the user's own module."""
+"""Opens each kind of file that torch saves."""
 
 import copy
 import pickle
@@ -12,43 +12,43 @@ import safetensors.torch
 import torch
 
 from modelshelf_sidecar.contract.errors import InvalidModel
+from modelshelf_sidecar.model_settings.record import ModelSettings
 
-from .._threads.locks import ForkSafeLock
-from ._files import ModelFiles
-from ._options import Options
-from ._torch_model import TorchModel
+from ..._threads.locks import ForkSafeLock
+from .._options import Options
+from .exported import ExportedModel
+from .model import TorchModel
+from .script import ScriptModel
 
-_NEEDS_MODULE = (
-    "holds weights without their network: "
-    "give loader=lambda path: modelshelf.runtimes.load(path, module=YourNetwork)"
-)
 # Where training code commonly puts the weights in a checkpoint.
 _WEIGHT_KEYS = ("state_dict", "model_state_dict", "model")
 _deserializing = ForkSafeLock()  # torch.export keeps its deserializer in a global.
 
 
-def load(files: ModelFiles, options: Options) -> TorchModel:
-    may_map = options.may_map(files.path)
-    if files.format == "safetensors":
-        shards = all("-of-" in file.name for file in files.weights)
-        loaded = map(safetensors.torch.load_file, files.weights if shards else [files.one()])
+def load(folder: Path, settings: ModelSettings, options: Options) -> TorchModel:
+    file, may_map = folder / settings.file, options.may_map(folder)
+    if settings.format == "safetensors":
+        shards = (
+            sorted(file.parent.glob("[!.]*-of-*.safetensors")) if "-of-" in file.name else [file]
+        )
+        loaded = map(safetensors.torch.load_file, shards)
         weights = {name: tensor for shard in loaded for name, tensor in shard.items()}
         if not may_map:
             weights = {name: tensor.clone() for name, tensor in weights.items()}
-        return TorchModel(_filled(files, weights, options), options)
-    file = files.one()
+        return TorchModel(_filled(file, weights, options), options)
     members = _members(file)
     if "archive_format" in members or "serialized_exported_program.json" in members:
         options.require_trust(f"the exported program {file.name}")
         return _exported(file, options)
     if "constants.pkl" in members:
         options.require_trust(f"the TorchScript in {file.name}")
-        return TorchModel(torch.jit.load(file, map_location=options.device).eval(), options)
+        module = torch.jit.load(file, map_location=options.device).eval()
+        return ScriptModel(module, settings, options)
     saved = _unpickled(file, may_map and bool(members), options)
     if isinstance(saved, torch.nn.Module):
         return TorchModel(saved.to(options.device).eval(), options)
     nested = (saved[key] for key in _WEIGHT_KEYS if isinstance(saved.get(key), Mapping))
-    return TorchModel(_filled(files, next(nested, saved), options), options)
+    return TorchModel(_filled(file, next(nested, saved), options), options)
 
 
 def _members(file: Path) -> set[str]:
@@ -60,17 +60,17 @@ def _members(file: Path) -> set[str]:
 
 def _exported(file: Path, options: Options) -> TorchModel:
     if not torch.cuda.is_available() and _mentions_cuda(file):  # torch has no map_location here.
-        raise InvalidModel(f"{file} was exported on a GPU, and there is none: export it on the CPU")
+        raise InvalidModel(
+            f"{file.name} was exported on a GPU, and there is none: export it on the CPU"
+        )
     # From a path, torch insists on the suffix .pt2.
     with _deserializing, open(file, "rb") as opened:
         from torch.export.passes import move_to_device_pass
 
         program = move_to_device_pass(torch.export.load(opened), options.device)
         module = program.module()
-    wanted = program.graph_signature.user_inputs
-    examples = {n.name: n.meta["val"] for n in program.graph.nodes if n.name in wanted}
     # No eval(): an exported module has the mode that it was exported in, and refuses another.
-    return TorchModel(module, options, examples)
+    return ExportedModel(program, module, options)
 
 
 def _mentions_cuda(file: Path) -> bool:
@@ -87,10 +87,10 @@ def _unpickled(file: Path, mappable: bool, options: Options) -> Any:
         return torch.load(file, map_location="cpu", mmap=mappable, weights_only=False)
 
 
-def _filled(files: ModelFiles, weights: Mapping[str, Any], options: Options) -> Any:
+def _filled(file: Path, weights: Mapping[str, Any], options: Options) -> Any:
     """The user's module with these very tensors in it, so that mapped ones stay mapped."""
     if options.module is None:
-        raise InvalidModel(f"{files} {_NEEDS_MODULE}")
+        raise InvalidModel(f"{file.name} {options.NEEDS_MODULE}")
     if isinstance(options.module, torch.nn.Module):
         module = _assigned(copy.deepcopy(options.module), weights)  # Other models may use it too.
     else:

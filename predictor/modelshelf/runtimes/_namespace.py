@@ -19,7 +19,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..._threads.locks import ForkSafeLock
+from .._threads.locks import ForkSafeLock
 
 _numbers = itertools.count()
 _by_package: dict[str, "Namespace"] = {}
@@ -30,17 +30,19 @@ _displaced: dict[str, ModuleType] = {}  # the program's own modules of those nam
 
 
 class Namespace:
-    def __init__(self, folder: Path, model_file: str) -> None:
+    def __init__(self, folders: Sequence[Path], model_file: str = "") -> None:
         """BaseHandler imports `model_file` by name, so that counts even if a library has it too."""
-        self._folder, self._package = str(folder), f"_modelshelf_model_{next(_numbers)}"
+        self._folders = tuple(f"{folder}/" for folder in folders)
+        self._package = f"_modelshelf_model_{next(_numbers)}"
         self.builtins = {**vars(builtins), "__import__": self._import}
-        files = (file.relative_to(folder).with_suffix("").parts for file in folder.rglob("*.py"))
+        found = (file.relative_to(f).with_suffix("") for f in folders for file in f.rglob("*.py"))
+        files = (file.parts for file in found if file.parts[0].isidentifier())
         dotted = {".".join(parts[:end]) for parts in files for end in range(1, len(parts) + 1)}
         self._names = {n for n in dotted if not n.endswith("__init__") and not _is_a_library(n)}
         self._names |= dotted & {model_file.partition(".")[0]} - sys.stdlib_module_names
         package = importlib.util.module_from_spec(ModuleSpec(self._package, None, is_package=True))
         self._roots: list[str] = package.__path__  # type: ignore[assignment]
-        self._roots.append(self._folder)
+        self._roots.extend(map(str, folders))
         with _lock:
             if _Finder not in sys.meta_path:
                 sys.meta_path.insert(0, _Finder)
@@ -100,7 +102,7 @@ class Namespace:
         return list(filter(self._is_inside, sys.path))
 
     def _is_inside(self, path: object) -> bool:
-        return isinstance(path, str) and f"{path}/".startswith(f"{self._folder}/")
+        return isinstance(path, str) and f"{path}/".startswith(self._folders)
 
     def _import(
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
@@ -179,6 +181,9 @@ class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__builtins__"] = _by_package[self.name.partition(".")[0]].builtins
         super().exec_module(module)
+
+    def set_data(self, *_: Any, **__: Any) -> None:
+        """It writes no __pycache__, as the folder may be the cache's or the user's."""
 
 
 class _StandInLoader(Loader):

@@ -1,0 +1,106 @@
+"""One request to one model, whichever server and protocol it came through."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from modelshelf_sidecar.contract.errors import BadRequest, ModelNotReady
+
+from ._models.host import ModelHandle
+from ._protocols.inputs import model_input
+from ._protocols.mistakes import callers_mistake
+from ._protocols.outputs import as_json, as_tensors, as_tensors_of_method
+from ._protocols.payloads import Instances, NamedTensors, Request, Rows, Table
+from ._protocols.signature import Call
+
+MAX_INSTANCES = 1024
+
+# Those of the Open Inference Protocol, Triton and MLServer, which are not meant for the model.
+_PROTOCOLS_PARAMETERS = (
+    *("binary_data_output", "content_type", "headers", "priority", "timeout"),
+    *("sequence_id", "sequence_start", "sequence_end"),
+)
+
+
+async def answer_in_json(model: ModelHandle, request: Request) -> Any:
+    signature, payload = model.description.signature, request.payload
+    call = _call(model, request.method, request.parameters)
+    input = model_input(signature, payload)
+    is_for_each = model.description.batching and signature.kind in ("other", "handler")
+    if isinstance(payload, Instances) and is_for_each:
+        return as_json(signature, await _run_on_each(model, input, call), None)
+    output = await run(model, input, call)
+    by_rows = isinstance(payload, Instances | Table) and signature.takes_tensors
+    return as_json(signature, output, len(payload) if by_rows else None)
+
+
+async def answer_in_tensors(
+    model: ModelHandle, tensors: NamedTensors, parameters: Mapping[str, Any], asked: Sequence[str]
+) -> dict[str, Any]:
+    """An output that is asked for may be a method. Each of those is one more call."""
+    signature = model.description.signature
+    input, parameters = model_input(signature, tensors), _for_the_model(parameters)
+    methods = [
+        name for name in asked if name in signature.methods and name not in signature.outputs
+    ]
+    others, answers = [name for name in asked if name not in methods], {}
+    if others or not asked:
+        output = await run(model, input, _call(model, None, parameters))
+        answers = as_tensors(signature, output, others)
+    for method in methods:
+        output = await run(model, input, _call(model, method, parameters))
+        answers |= as_tensors_of_method(method, output)
+    return {name: answers[name] for name in (*asked, *answers)}
+
+
+async def run(model: ModelHandle, input: Any, call: Call, in_rows: bool = True) -> Any:
+    """`in_rows` says that tensors have a batch's dimension, should they join a larger batch."""
+    about = model.description
+    joins_a_batch = in_rows and about.signature.takes_tensors and about.batching
+    try:
+        return await model.call(Rows(input) if joins_a_batch else input, call)
+    except ModelNotReady:
+        raise
+    except (Exception, SystemExit) as error:
+        if isinstance(error, Exception) and (mistake := callers_mistake(about.signature, error)):
+            raise mistake from None
+        model.count_failure(error)
+        raise
+
+
+async def _run_on_each(model: ModelHandle, instances: list[Any], call: Call) -> list[Any]:
+    """With batching, a loader's function takes a list of items, and each instance is one."""
+    if len(instances) > MAX_INSTANCES:
+        raise BadRequest(f"with batching, send at most {MAX_INSTANCES:,} instances at once")
+
+    async def output_or_error(instance: Any) -> tuple[Any, BaseException | None]:
+        try:
+            return await run(model, instance, call), None
+        except (Exception, SystemExit) as error:
+            return None, error
+
+    # All are waited for, even after an error, since the model is held only until this returns.
+    results = await asyncio.gather(*map(output_or_error, instances))
+    for _, error in results:
+        if error:
+            raise error
+    return [output for output, _ in results]
+
+
+def _call(model: ModelHandle, method: object, parameters: object) -> Call:
+    signature = model.description.signature
+    return signature.call(
+        method, signature.without_tags(method, parameters) if parameters else None
+    )
+
+
+def _for_the_model(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """MLServer's clients put a pipeline's parameters under `extra`."""
+    given = dict(parameters)
+    if isinstance(given.get("extra"), Mapping):
+        given |= given.pop("extra")
+    return {
+        name: value
+        for name, value in given.items()
+        if name not in _PROTOCOLS_PARAMETERS and not name.startswith("triton_")
+    }

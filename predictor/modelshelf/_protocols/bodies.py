@@ -1,0 +1,120 @@
+"""The JSON bodies of TensorFlow Serving, KServe and MLflow, and MLflow's CSV."""
+
+import base64
+import binascii
+import csv
+import io
+import json
+from collections.abc import Collection
+from typing import Any
+
+from modelshelf_sidecar.contract.errors import BadRequest
+
+from .payloads import Instances, Request, Table, are_records
+
+PREDICT_KEYS = ("instances", "inputs")
+MLFLOW_KEYS = ("dataframe_split", "dataframe_records", *PREDICT_KEYS)
+
+
+def parse_json(body: bytes, **hooks: Any) -> Any:
+    """With NaN and Infinity, as TensorFlow Serving has them."""
+    try:
+        return json.loads(body, **hooks)
+    except (ValueError, RecursionError) as error:
+        raise BadRequest(f"the body is not valid JSON: {error}") from None
+
+
+def parse_body(body: bytes) -> Any:
+    """JSON in which {"b64": …} stands for bytes."""
+    return parse_json(body, object_hook=_bytes_or_entry) if b"b64" in body else parse_json(body)
+
+
+def with_bytes(value: Any) -> Any:
+    """The same for JSON that someone else has parsed."""
+    if isinstance(value, dict):
+        return _bytes_or_entry({key: with_bytes(inner) for key, inner in value.items()})
+    return list(map(with_bytes, value)) if isinstance(value, list) else value
+
+
+def from_base64(text: str | bytes) -> bytes:
+    """As in TensorFlow Serving, blanks and padding do not matter, and any other letter does."""
+    compact = b"".join((text.encode() if isinstance(text, str) else text).split()).rstrip(b"=")
+    try:
+        return base64.b64decode(compact + b"=" * (-len(compact) % 4), validate=True)
+    except binascii.Error:
+        raise BadRequest(f"{text!r:.40} is not base64: use the alphabet with + and /") from None
+
+
+def request_in(body: Any, keys: Collection[str]) -> Request:
+    """`keys` are those under which the route takes its input."""
+    if not isinstance(body, dict) or len(found := body.keys() & keys) != 1:
+        raise BadRequest(f"send a JSON object with either {' or '.join(map(json.dumps, keys))}")
+    value = body[key := found.pop()]
+    signature = body.get("signature_name")
+    method = body.get("method") or (None if signature in ("", "serving_default") else signature)
+    parameters = body.get("parameters", body.get("params") if keys is MLFLOW_KEYS else None)
+    return Request(_PAYLOADS[key](value), method, parameters)
+
+
+def table_in_csv(body: bytes) -> Table:
+    try:
+        text = body.decode("utf-8-sig").lstrip("\r\n")
+        separator = max(",;\t", key=text.partition("\n")[0].count)
+        lines = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True)
+        header, *rows = filter(None, lines) if text else [[]]
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise BadRequest(f"the body is not CSV in UTF-8: {error}") from None
+    if len(header) > 1:  # A spreadsheet saves an empty row as its separators.
+        rows = list(filter(any, rows))
+    return Table(_columns([name.strip() for name in header], rows), is_text=True)
+
+
+def _bytes_or_entry(entry: dict[str, Any]) -> Any:
+    is_bytes = len(entry) == 1 and isinstance(entry.get("b64"), str)
+    return from_base64(entry["b64"]) if is_bytes else entry
+
+
+def _instances(value: Any) -> Instances:
+    if not isinstance(value, list):
+        raise BadRequest('"instances" must be a list, with an entry for each example')
+    return Instances(value)
+
+
+def _records(value: Any) -> Table:
+    if not are_records(value):
+        return _split({"data": value})
+    names = list({name: None for row in value for name in row})
+    # As in pandas, a key that only some rows have is a missing value in the others.
+    return Table({name: [row.get(name) for row in value] for name in names})
+
+
+def _split(value: Any) -> Table:
+    if not (isinstance(value, dict) and isinstance(rows := value.get("data"), list) and rows):
+        raise BadRequest(
+            'a data frame needs rows: send "dataframe_split": {"columns": […], "data": [[…]]}, '
+            'or "dataframe_records": [{…}]'
+        )
+    rows = [row if isinstance(row, list) else [row] for row in rows]
+    names = value.get("columns") or list(range(len(rows[0])))
+    if not (isinstance(names, list) and all(isinstance(name, str | int) for name in names)):
+        raise BadRequest('"columns" must be a list of names')
+    return Table(_columns(names, rows))
+
+
+def _columns(names: list[Any], rows: list[list[Any]]) -> dict[Any, list[Any]]:
+    if not rows:
+        raise BadRequest("the table has no rows: send a line of names, and then one for each row")
+    if len(set(names)) < len(names):
+        raise BadRequest("two columns have the same name: keep one")
+    for number, row in enumerate(rows, start=1):
+        if len(row) != len(names):
+            raise BadRequest(f"row {number} has {len(row)} values for {len(names)} columns")
+    return dict(zip(names, map(list, zip(*rows, strict=True)), strict=True))
+
+
+_PAYLOADS = {
+    "instances": _instances,
+    "inputs": lambda value: value,
+    "dataframe_records": _records,
+    "dataframe_split": _split,
+}

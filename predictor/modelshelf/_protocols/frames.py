@@ -1,0 +1,190 @@
+"""Makes a pandas frame of a request's columns, each of the type that the model was trained on."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import date
+from typing import Any, NamedTuple
+
+import numpy
+
+from modelshelf_sidecar.contract.errors import BadRequest, InvalidModel
+
+from .arrays import cast
+from .bodies import from_base64
+from .payloads import Table
+from .signature import Spec
+
+_NO_NUMBER = {"", "na", "n/a", "nan", "null", "none"}
+_BOOLEANS = {"true": True, "false": False}
+_CODE = re.compile(r"0\d+")  # A postcode would lose its zeros as a number.
+_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:.*)?")
+
+
+class Column(NamedTuple):
+    name: Any
+    # A type of NumPy's, or "number", "str", "bytes", "category" or "label", which is a text or a
+    # whole number. It is "object" for nested values, and None if the model does not say.
+    dtype: str | None = None
+    categories: tuple[Any, ...] = ()
+    is_required: bool = True
+    missing: Any = numpy.nan  # what stood for a missing value in training
+
+    @property
+    def takes_texts(self) -> bool:
+        return self.dtype == "str" or any(isinstance(c, str) for c in self.categories[:1])
+
+
+def frame_of(table: Table, columns: Iterable[Column] = ()) -> Any:
+    """The columns that the model does not describe get the type that pandas would give them."""
+    known = {column.name: column for column in columns}
+    arrays = {
+        name: column_of(values, known.get(name, Column(name)), table.is_text)
+        for name, values in table.columns.items()
+    }
+    check_lengths(arrays)
+    return _pandas().DataFrame(arrays, copy=False)
+
+
+def check_lengths(arrays: dict[Any, Any]) -> None:
+    first = next(iter(arrays), None)
+    for name, values in arrays.items():
+        if len(values) != len(arrays[first]):
+            raise BadRequest(
+                f"the column {name!r:.80} has {len(values)} values, "
+                f"and {first!r:.80} has {len(arrays[first])}"
+            )
+
+
+def column_of(values: Any, column: Column, is_text: bool = False) -> Any:
+    values = _flat(values, column)
+    if is_text:
+        values = _parsed(values, column)
+    kind = column.dtype
+    if kind in (None, "object"):
+        return _as_pandas_would(values, column)
+    if kind == "number":
+        return _numbers(values, column)
+    if str(kind).startswith("datetime"):
+        return _dates(values, column)
+    if kind in ("str", "bytes", "category", "label"):
+        return _labels(_listed(values), column)
+    numbers = _numbers(values, column)
+    has_gaps = numbers.dtype.kind == "f" and numpy.isnan(numbers).any()
+    is_kept = has_gaps and not str(kind).startswith("float")  # Whole numbers have no NaN.
+    return numbers if is_kept else cast(column.name, numbers, Spec(numpy.dtype(kind), None))
+
+
+def with_dates(frame: Any) -> Any:
+    """The frame with dates in place of texts that are written like them, or None if it has none."""
+    dates = {}
+    for name, values in frame.items():
+        given = values.dropna() if values.dtype.kind == "O" else ()
+        if len(given) and all(isinstance(v, str) and _DATE.fullmatch(v) for v in given):
+            dates[name] = _dates(values.tolist(), Column(name))
+    return frame.assign(**dates) if dates and all(type(name) is str for name in dates) else None
+
+
+def _pandas() -> Any:
+    try:
+        import pandas
+    except ModuleNotFoundError:
+        raise InvalidModel("a table with named columns needs pandas: pip install pandas") from None
+    return pandas
+
+
+def _flat(values: Any, column: Column) -> Any:
+    """A column may come in the shape [N, 1]."""
+    if hasattr(values, "ndim") and not isinstance(values, list):
+        if (array := numpy.asarray(values)).shape[1:] in ((), (1,)):
+            return array.reshape(-1)
+        return list(array)
+    if not isinstance(values, list | tuple):
+        raise BadRequest(f"the column {column.name!r:.80} must be a list, as the others are")
+    is_nested = all(isinstance(value, list) and len(value) == 1 for value in values)
+    return [value[0] for value in values] if is_nested and column.dtype != "object" else values
+
+
+def _listed(values: Any) -> list[Any]:
+    return values.tolist() if isinstance(values, numpy.ndarray) else list(values)
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and value != value)
+
+
+def _parsed(texts: list[str], column: Column) -> list[Any]:
+    """The values of a column of CSV."""
+    is_code = column.dtype is None and any(map(_CODE.fullmatch, texts))
+    if not (column.takes_texts or is_code or column.dtype in ("bytes", "label")):
+        words = [text.strip().lower() for text in texts]
+        for parse in (int, float, _BOOLEANS.__getitem__):
+            with suppress(ValueError, KeyError):
+                return [None if word in _NO_NUMBER else parse(word) for word in words]
+    return [text or None for text in texts]
+
+
+def _as_pandas_would(values: Any, column: Column) -> Any:
+    if isinstance(values, numpy.ndarray) and values.dtype.kind != "O":
+        return values
+    given = [value for value in values if not _is_missing(value)]
+    kinds = set(map(type, given))
+    # Beside a gap, whole numbers become floats, which cannot hold the largest.
+    if kinds <= {int, float} and all(type(v) is float or abs(v) <= 2**53 for v in given):
+        return _numbers(values, column)
+    filled = [column.missing if _is_missing(value) else value for value in values]
+    is_exact = len(given) < len(filled) and kinds <= {int, float}
+    return _pandas().Series(filled, dtype=object if is_exact else None).array
+
+
+def _numbers(values: Any, column: Column) -> Any:
+    if isinstance(values, numpy.ndarray) and values.dtype.kind in "biuf":
+        return values
+    with suppress(ValueError, TypeError, OverflowError):
+        array = numpy.asarray(_listed(values))
+        if array.ndim == 1:
+            return array if array.dtype.kind in "biuf" else numpy.asarray(_listed(values), float)
+    unfit = next((v for v in values if not isinstance(v, int | float | None)), values[0])
+    raise _unfit(column, "numbers", unfit)
+
+
+def _dates(values: Any, column: Column) -> Any:
+    if getattr(values, "dtype", numpy.dtype(object)).kind == "M":
+        return values
+    for value in (values := _listed(values)):
+        if not (_is_missing(value) or isinstance(value, str | date)):
+            raise _unfit(column, "dates such as 2025-06-01T08:30:00", value)
+    try:
+        dates = _pandas().to_datetime(values, format="ISO8601")
+    except ValueError as error:
+        raise BadRequest(
+            f"the column {column.name!r:.80} takes dates such as 2025-06-01T08:30:00, "
+            f"all in one time zone: {str(error).partition('. ')[0]:.200}"
+        ) from None
+    return (dates.tz_localize(None) if column.dtype else dates).array
+
+
+def _labels(values: list[Any], column: Column) -> Any:
+    labels = [None if _is_missing(value) else _label(value, column) for value in values]
+    if column.dtype != "category":
+        filled = [column.missing if label is None else label for label in labels]
+        has_one_kind = column.dtype == "str" and column.missing is not None and any(labels)
+        return _pandas().Series(filled, dtype=None if has_one_kind else object).array
+    # The libraries match categories by value. They need at least one, to know the type.
+    given = list(dict.fromkeys(label for label in labels if label is not None))
+    return _pandas().Categorical(labels, categories=given or column.categories[:1])
+
+
+def _label(value: Any, column: Column) -> Any:
+    if column.dtype == "bytes" and isinstance(value, str | bytes):
+        return from_base64(value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        if column.takes_texts or column.dtype == "label":
+            return value
+    elif isinstance(value, int | float) and not column.takes_texts and column.dtype != "bytes":
+        return int(value) if isinstance(value, float) and value.is_integer() else value
+    raise _unfit(column, "texts" if column.takes_texts else "whole numbers", value)
+
+
+def _unfit(column: Column, takes: str, value: object) -> BadRequest:
+    return BadRequest(f"the column {column.name!r:.80} takes {takes}, and has {value!r:.80}")

@@ -1,0 +1,1 @@
+"""The models of transformers and sentence-transformers."""

@@ -1,0 +1,1 @@
+"""Models that take a table with a row for each example."""

@@ -1,0 +1,1 @@
+"""torch: exported programs, TorchScript, and weights mapped into the user's own module."""
