@@ -249,9 +249,9 @@ class Predictor:
         loaded = hit or self._manager.acquire(parse_key(name, version), user, deadline)
         try:
             about = loaded.description
-            call = about.signature.usual
-            if method is not None or parameters is not None:
-                call = about.signature.call(method, parameters)
+            if method is None and parameters is None and not about.batching:
+                return loaded.usual_call(input), about
+            call = about.signature.call(method, parameters)
             if about.batching:
                 return deadline.wait(self._batcher.submit(loaded, input, call, timeout)), about
             return loaded.runner._predict(input, call), about

@@ -42,6 +42,7 @@ class LoadedModel:
 
     model: Any  # as the user's code sees it
     runner: Any  # the RuntimeModel that calls it
+    usual_call: Any  # the same as a function of the input alone
     files: LeaseTree
     description: Description
     size: int = 0  # what it counts for in the budget
@@ -362,7 +363,8 @@ class MemoryCache:
                 unload(loaded.model)
             except (Exception, SystemExit):  # No caller is to blame, and the model goes anyway.
                 log.exception("the unloader failed on %r", loaded.files.name)
-        model, loaded.model, loaded.runner = loaded.model, None, None
+        model = loaded.model
+        loaded.model = loaded.runner = loaded.usual_call = None
         watched = weakref.ref(model) if type(model).__weakrefoffset__ else None
         del model
         return watched is not None and watched() is not None

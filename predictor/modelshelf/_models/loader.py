@@ -126,7 +126,7 @@ class Loader:
             runner = self._runtime._load(files, own)
         batching = runner._batching(self._config.batching)
         about = Description(files.version, files.lease.revision, runner._signature, batching)
-        return LoadedModel(runner._exposed, runner, files, about)
+        return LoadedModel(runner._exposed, runner, runner._usual_call, files, about)
 
     def _flaw_shown_by_example(self, loaded: LoadedModel) -> ModelShelfError | None:
         try:

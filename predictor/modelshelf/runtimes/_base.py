@@ -1,6 +1,7 @@
 """What the runtimes give: a model that can be called, and a description of it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -56,6 +57,10 @@ class RuntimeModel(ABC):
     def _batch(self, items: list[Any], call: Call) -> Any:
         """One answer for each item."""
         return [self._predict(item, call) for item in items]
+
+    @property
+    def _usual_call(self) -> Callable[[Any], Any]:
+        return self
 
     @property
     def _exposed(self) -> Any:

@@ -75,6 +75,11 @@ class Function(RuntimeModel):
     def _exposed(self) -> Any:
         return self.model
 
+    @property
+    def _usual_call(self) -> Any:
+        """The function itself where it can be, since one more call is a quarter of a hit."""
+        return self.model if self._signature.usual == Call() and callable(self.model) else self
+
     def _predict(self, input: Any, call: Call) -> Any:
         function = self.model if call.method is None else getattr(self.model, call.method)
         if not callable(function):

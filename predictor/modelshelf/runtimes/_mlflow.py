@@ -15,6 +15,7 @@ from .._protocols.signature import Call, Method, Signature, Spec
 from .._threads.locks import ForkSafeLock
 from ._base import RuntimeModel
 from ._options import Options
+from ._tables.conversion import table_for
 from ._tables.form import TableForm
 
 _loading = ForkSafeLock()  # MLflow passes a model that is a script through a global.
@@ -54,7 +55,7 @@ class PythonModel(RuntimeModel):
 
     def _input(self, input: Any) -> Any:
         if self._form:
-            return self._form.table(input)
+            return table_for(self._form, input)
         if self._tensors:
             given = input if isinstance(input, dict) else {next(iter(self._tensors)): input}
             arrays = {

@@ -16,7 +16,7 @@ class CachedModel:
 
     source: str
     names: set[str] = field(default_factory=set)
-    pinned_names: set[str] = field(default_factory=set)
+    pinned_names: frozenset[str] = frozenset()  # Most have none, and then share this one.
     snapshots: list[Snapshot] = field(default_factory=list)
     current: dict[int, Snapshot] = field(default_factory=dict)  # what serves each version
     latest: Snapshot | None = None
@@ -106,12 +106,13 @@ class Index:
 
     def add_name(self, source: str, name: str, is_pinned: bool) -> CachedModel:
         (model := self._model(source)).names.add(name)
-        (model.pinned_names.add if is_pinned else model.pinned_names.discard)(name)
+        if is_pinned != (name in model.pinned_names):
+            model.pinned_names ^= {name}
         return model
 
     def remove_name(self, model: CachedModel, name: str) -> None:
         model.names.remove(name)
-        model.pinned_names.discard(name)
+        model.pinned_names -= {name}
         self._forget_if_unused(model)
 
     def add(self, snapshot: Snapshot, marks: frozenset[Mark]) -> None:

@@ -10,6 +10,8 @@ V = TypeVar("V")
 class BoundedDict(OrderedDict[K, V]):
     """Forgets its oldest entry past a limit. Unlike cachetools' caches, it needs no lock."""
 
+    __slots__ = ("_limit",)  # Each cached model has one.
+
     def __init__(self, limit: int) -> None:
         super().__init__()
         self._limit = limit

@@ -12,6 +12,7 @@ from ..._protocols.frames import with_dates
 from ..._protocols.payloads import Rows
 from ..._protocols.signature import Call, Method, Signature, Spec
 from .._base import RuntimeModel
+from .conversion import table_for
 from .form import TableForm
 
 Methods = Mapping[str | None, Callable[..., Any]]
@@ -46,7 +47,7 @@ class TableModel(RuntimeModel):
         self._signature = Signature("table", form.specs(), methods=described)
 
     def _predict(self, input: Any, call: Call) -> Any:
-        return self._run(self._form.table(input), call)
+        return self._run(table_for(self._form, input), call)
 
     def _run(self, table: Any, call: Call) -> Any:
         method = self._methods[call.method]
@@ -62,7 +63,7 @@ class TableModel(RuntimeModel):
         """An item is one example or several rows. Those of one type run as one table."""
         are_single = [self._is_one_example(item) for item in items]
         tables = [
-            self._form.table(item.input if isinstance(item, Rows) else [item] if one else item)
+            table_for(self._form, item.input if isinstance(item, Rows) else [item] if one else item)
             for item, one in zip(items, are_single, strict=True)
         ]
         groups = defaultdict(list)
