@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 from modelshelf_sidecar.contract.errors import BadRequest, ModelNotReady
@@ -44,11 +45,13 @@ async def answer_in_tensors(
         name for name in asked if name in signature.methods and name not in signature.outputs
     ]
     others, answers = [name for name in asked if name not in methods], {}
+    # A model may change its input, as a scaler with copy=False does.
+    fresh = deepcopy if len(methods) + bool(others) > 1 else lambda same: same
     if others or not asked:
-        output = await run(model, input, _call(model, None, parameters))
+        output = await run(model, fresh(input), _call(model, None, parameters))
         answers = as_tensors(signature, output, others)
     for method in methods:
-        output = await run(model, input, _call(model, method, parameters))
+        output = await run(model, fresh(input), _call(model, method, parameters))
         answers |= as_tensors_of_method(method, output)
     return {name: answers[name] for name in (*asked, *answers)}
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from support.helpers import write
 from support.sidecar import environment
 
 PAGE = (Path(__file__).parents[2] / "docs/formats.md").read_text()
@@ -30,7 +31,7 @@ def shows(shown, answer):
 @pytest.mark.timeout(600)
 def test_each_model_is_saved_and_answers_as_shown(gateway, tmp_path):
     subprocess.run(
-        [sys.executable, "-c", "".join(blocks("python"))],
+        [sys.executable, write(tmp_path, {"save.py": "".join(blocks("python"))}) / "save.py"],
         cwd=tmp_path,
         env=environment({}),
         check=True,

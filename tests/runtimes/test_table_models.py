@@ -1,6 +1,8 @@
 """Table models that the generated ones in tests/gateway/test_tables.py do not cover."""
 
+import copy
 import json
+import pickle
 
 import numpy
 import pytest
@@ -209,3 +211,124 @@ def test_a_models_own_failure_is_a_500_with_a_log_line_and_a_count(serve, gatewa
         assert served.predict("sound", mistake).status == 400
     until(lambda: b'failures_total{code="internal"} 2.0' in sidecar.ask("GET", "/metrics").json)
     assert numpy.shape(served.predict("sound", rows.tolist()).json["predictions"]) == (6,)
+
+
+def with_log_and_month(table):
+    table["income"] = numpy.log1p(table["income"])  # in place, before it fails on texts
+    table["day"] = table["day"].dt.month.fillna(0)
+    return table
+
+
+def from_records(rows):
+    return frame(age=[row["age"] for row in rows])
+
+
+def lengths(rows):
+    return [[len(row)] for row in rows]
+
+
+def twice_the_age(table):
+    return table.assign(age=table["age"] * 2)
+
+
+def test_a_function_as_the_first_step(tmp_path):
+    import pandas
+    from sklearn.preprocessing import FunctionTransformer as Function
+
+    days = ["2025-06-01", "2025-09-02", None]
+    dated = frame(income=[10.0, 200.0, 7.0], day=pandas.to_datetime(days))
+    sent = [{"income": income, "day": day} for income, day in zip([10, 200, 7], days, strict=True)]
+    records, ragged = [{"age": 1}, {"age": 5}, {"age": 6}], [[1], [1, 2], [1, 2, 3, 4]]
+
+    for function, table, given in [
+        (with_log_and_month, dated, sent),
+        (from_records, records, records),
+        (lengths, ragged, ragged),
+    ]:
+        own = after(Function(function)).fit(copy.deepcopy(table), [1, 2, 4])
+        model, expected = loaded(own, tmp_path), own.predict(copy.deepcopy(table))
+
+        assert model(given) == pytest.approx(expected)
+        assert model(given[2:]) == pytest.approx(expected[2:])
+
+
+def test_categories_behind_a_step_of_the_users_own(tmp_path):
+    import lightgbm
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import FunctionTransformer
+
+    table = frame(age=range(60), plan=["free", "pro", "team"] * 20).astype({"plan": "category"})
+    booster = lightgbm.LGBMRegressor(n_estimators=3, min_child_samples=2, verbose=-1)
+    own = make_pipeline(FunctionTransformer(twice_the_age), booster).fit(table, [1, 5, 9] * 20)
+
+    assert loaded(own, tmp_path)(table.to_dict("records")[2:3]) == own.predict(table)[2:3]
+
+
+def test_lightgbm_keeps_large_whole_numbers_and_finds_ordered_categories(tmp_path):
+    import lightgbm
+    import pandas
+
+    days = frame(age=[1] * 60, day=[20240115, 20240117, 20240119] * 20)
+    tiers = frame(tier=pandas.Categorical([1, 2, 3] * 20, ordered=True), store=[7, 8] * 30)
+    for table, marked in (days, "auto"), (tiers, ["store"]):
+        data = lightgbm.Dataset(table, [1, 5, 9] * 20, categorical_feature=marked)
+        own = lightgbm.train({"verbose": -1, "min_data_in_leaf": 2}, data, 3)
+        own.save_model(tmp_path / "model.txt")
+        model = runtimes.load(write(tmp_path, {"encoder.pkl": pickle.dumps(None)}))
+
+        assert len(set(own.predict(table))) == 3
+        for given in table.to_dict("records"), table.to_numpy().tolist():
+            assert_array_equal(model(given), own.predict(table))
+
+
+def test_xgboost_with_categories_of_any_kind_and_numbers_for_names(tmp_path):
+    import xgboost
+
+    cities = ["Berlin", "Köln", "München", "Wien"]
+    table = frame(city=cities * 15, code=numpy.int32([7, 3, 5] * 20)).astype("category")
+    own = xgboost.XGBRegressor(n_estimators=3, enable_categorical=True)
+    model = loaded(own.fit(table, numpy.arange(60) % 12), tmp_path)
+
+    for index, row in enumerate(table.to_dict("records")[:3]):
+        assert model(row) == own.predict(table)[index]
+    with pytest.raises(BadRequest, match=r"'Wien'.*XGBoost lost"):
+        model({"city": "Wien", "code": 3})
+
+    numbered = frame(a=range(60), b=[0, 1] * 30).set_axis([1, 0], axis=1)
+    for booster in "gbtree", "gblinear":
+        own = xgboost.XGBRegressor(n_estimators=3, booster=booster).fit(numbered, numpy.arange(60))
+        own.save_model(place(tmp_path / booster / "model.json"))
+        assert_array_equal(runtimes.load(tmp_path / booster)(numbered), own.predict(numbered))
+
+
+def test_items_of_a_batch_and_several_outputs_get_their_own_answers(gateway, tmp_path, background):
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    own, rows = trained(make_pipeline(StandardScaler(copy=False), LogisticRegression()))
+    own[0].mean_ += 1
+    models = saved(own, tmp_path / "models/m").parent
+    table = frame(age=[1.0, 2.0], fee=[3.0, 9.0])
+    saved(named := after().fit(table, [1, 2]), models / "named")
+    served = gateway("--models", models, "--trust-code")
+
+    asked = [{"name": "predict"}, {"name": "predict_proba"}]
+    reply = served.infer("m", ("x", "FP64", [1, 4], rows[0].tolist()), outputs=asked)
+    assert reply.json["outputs"][1]["data"] == own.predict_proba(rows[:1].copy())[0].tolist()
+    for text, cause in (
+        ("1,2,3,4\n5,6,7,8", "line of names"),
+        ("a,b,c,d\n,,,\n1,2,3,4", "row 1 is empty"),
+    ):
+        assert (
+            cause in served.post("/invocations/m", text, {"Content-Type": "text/csv"}).json["error"]
+        )
+    meant = served.post(
+        "/v1/models/m:predict", {"inputs": [[1] * 4], "parameters": {"raw_score": True}}
+    )
+    assert "no parameter 'raw_score'" in meant.json["error"]
+
+    items = table.iloc[1, ::-1], {"fee": 9, "age": 2}, [2, 9]
+    with Predictor(models=models, cache_dir=tmp_path / "c", trust_code=True, max_batch_size=3) as p:
+        calls = [background(p.predict, "named", item) for item in items]
+        assert [call.result() for call in calls] == pytest.approx([named.predict(table)[1]] * 3)

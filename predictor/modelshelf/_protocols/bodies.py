@@ -64,9 +64,14 @@ def table_in_csv(body: bytes) -> Table:
         header, *rows = filter(None, lines) if text else [[]]
     except (UnicodeDecodeError, csv.Error) as error:
         raise BadRequest(f"the body is not CSV in UTF-8: {error}") from None
-    if len(header) > 1:  # A spreadsheet saves an empty row as its separators.
-        rows = list(filter(any, rows))
-    return Table(_columns([name.strip() for name in header], rows), is_text=True)
+    while len(header) > 1 and rows and not any(rows[-1]):  # A spreadsheet leaves such at its end.
+        rows.pop()
+    if len(header) > 1 and not all(map(any, rows)):
+        raise BadRequest(
+            f"row {list(map(any, rows)).index(False) + 1} is empty: remove it, "
+            "or send JSON with nulls if it is meant to get an answer"
+        )
+    return Table(_columns(header, rows), is_text=True)
 
 
 def _bytes_or_entry(entry: dict[str, Any]) -> Any:
@@ -98,7 +103,8 @@ def _split(value: Any) -> Table:
     names = value.get("columns") or list(range(len(rows[0])))
     if not (isinstance(names, list) and all(isinstance(name, str | int) for name in names)):
         raise BadRequest('"columns" must be a list of names')
-    return Table(_columns(names, rows))
+    index = value.get("index")
+    return Table(_columns(names, rows), index=index if isinstance(index, list) else None)
 
 
 def _columns(names: list[Any], rows: list[list[Any]]) -> dict[Any, list[Any]]:

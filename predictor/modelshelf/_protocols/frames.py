@@ -23,12 +23,13 @@ _DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:.*)?")
 
 class Column(NamedTuple):
     name: Any
-    # A type of NumPy's, or "number", "str", "bytes", "category" or "label", which is a text or a
-    # whole number. It is "object" for nested values, and None if the model does not say.
+    # A type of NumPy's, or "number", "str", "bytes", "date", "datetime" or "category". A "label" is
+    # a text or a whole number, and an "object" is nested. None if the model does not say.
     dtype: str | None = None
     categories: tuple[Any, ...] = ()
     is_required: bool = True
     missing: Any = numpy.nan  # what stood for a missing value in training
+    if_unseen: str = ""  # why a category that it was not trained on is refused, if it is
 
     @property
     def takes_texts(self) -> bool:
@@ -43,7 +44,9 @@ def frame_of(table: Table, columns: Iterable[Column] = ()) -> Any:
         for name, values in table.columns.items()
     }
     check_lengths(arrays)
-    return _pandas().DataFrame(arrays, copy=False)
+    if table.index is not None and len(table.index) != len(table):
+        raise BadRequest('"index" must have an entry for each row')
+    return _pandas().DataFrame(arrays, index=table.index)
 
 
 def check_lengths(arrays: dict[Any, Any]) -> None:
@@ -65,7 +68,7 @@ def column_of(values: Any, column: Column, is_text: bool = False) -> Any:
         return _as_pandas_would(values, column)
     if kind == "number":
         return _numbers(values, column)
-    if str(kind).startswith("datetime"):
+    if str(kind).startswith("date"):
         return _dates(values, column)
     if kind in ("str", "bytes", "category", "label"):
         return _labels(_listed(values), column)
@@ -75,14 +78,9 @@ def column_of(values: Any, column: Column, is_text: bool = False) -> Any:
     return numbers if is_kept else cast(column.name, numbers, Spec(numpy.dtype(kind), None))
 
 
-def with_dates(frame: Any) -> Any:
-    """The frame with dates in place of texts that are written like them, or None if it has none."""
-    dates = {}
-    for name, values in frame.items():
-        given = values.dropna() if values.dtype.kind == "O" else ()
-        if len(given) and all(isinstance(v, str) and _DATE.fullmatch(v) for v in given):
-            dates[name] = _dates(values.tolist(), Column(name))
-    return frame.assign(**dates) if dates and all(type(name) is str for name in dates) else None
+def looks_like_dates(values: Any) -> bool:
+    given = values.dropna() if values.dtype.kind == "O" else ()
+    return len(given) > 0 and all(isinstance(v, str) and _DATE.fullmatch(v) for v in given)
 
 
 def _pandas() -> Any:
@@ -115,8 +113,8 @@ def _is_missing(value: Any) -> bool:
 
 def _parsed(texts: list[str], column: Column) -> list[Any]:
     """The values of a column of CSV."""
-    is_code = column.dtype is None and any(map(_CODE.fullmatch, texts))
-    if not (column.takes_texts or is_code or column.dtype in ("bytes", "label")):
+    is_code = column.dtype in (None, "label") and any(map(_CODE.fullmatch, texts))
+    if not (column.takes_texts or is_code or column.dtype == "bytes"):
         words = [text.strip().lower() for text in texts]
         for parse in (int, float, _BOOLEANS.__getitem__):
             with suppress(ValueError, KeyError):
@@ -161,23 +159,39 @@ def _dates(values: Any, column: Column) -> Any:
             f"the column {column.name!r:.80} takes dates such as 2025-06-01T08:30:00, "
             f"all in one time zone: {str(error).partition('. ')[0]:.200}"
         ) from None
-    return (dates.tz_localize(None) if column.dtype else dates).array
+    if column.dtype == "date":
+        return dates.date
+    return (dates if column.dtype == "datetime" else dates.tz_localize(None)).array
 
 
 def _labels(values: list[Any], column: Column) -> Any:
     labels = [None if _is_missing(value) else _label(value, column) for value in values]
-    if column.dtype != "category":
-        filled = [column.missing if label is None else label for label in labels]
-        has_one_kind = column.dtype == "str" and column.missing is not None and any(labels)
-        return _pandas().Series(filled, dtype=None if has_one_kind else object).array
-    # The libraries match categories by value. They need at least one, to know the type.
-    given = list(dict.fromkeys(label for label in labels if label is not None))
-    return _pandas().Categorical(labels, categories=given or column.categories[:1])
+    if column.dtype == "category":
+        return _categorical(labels, column)
+    filled = [column.missing if label is None else label for label in labels]
+    has_one_kind = column.dtype == "str" and column.missing is not None and any(labels)
+    return _pandas().Series(filled, dtype=None if has_one_kind else object).array
+
+
+def _categorical(labels: list[Any], column: Column) -> Any:
+    """With the very categories of its training, in their order and their type."""
+    trained = set(column.categories)
+    unseen = list(dict.fromkeys(x for x in labels if x is not None and x not in trained))
+    if unseen and column.if_unseen:
+        raise BadRequest(
+            f"the column {column.name!r:.80} has {unseen[0]!r:.80}, {column.if_unseen}"
+        )
+    categories = [*column.categories, *unseen]
+    return _pandas().Categorical(
+        labels, categories if column.takes_texts else numpy.array(categories)
+    )
 
 
 def _label(value: Any, column: Column) -> Any:
     if column.dtype == "bytes" and isinstance(value, str | bytes):
         return from_base64(value) if isinstance(value, str) else value
+    if column.dtype == "label" and type(value) is int and abs(value) >= 2**63:
+        return str(value)
     if isinstance(value, str):
         if column.takes_texts or column.dtype == "label":
             return value

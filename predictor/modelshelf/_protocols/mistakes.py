@@ -14,15 +14,18 @@ _ONE_ERROR_FOR_ALL = ("torch.", "catboost", "lightgbm")
 _ABOUT_THE_INPUT = re.compile(
     r"shape|dtype|dimension|size of tensor|size mismatch|argument|scalar type|out of range"
     r"|expected input|guard failed|missing value|bad value|invalid type|cannot convert"
-    r"|failed to enforce|invalid param|unknown prediction|invalid value",
+    r"|failed to enforce|invalid param|prediction.?type|invalid value|invalid input|tree.*(interval|range|index)",
     re.IGNORECASE,
 )
 # A table has been held to the model's columns before the call, so if they do not fit, its steps
 # do not fit each other.
-_STEPS_DO_NOT_FIT = re.compile(r"features, but \w+ is expecting|feature names should match")
+_STEPS_DO_NOT_FIT = re.compile(
+    r"features, but \w+ is expecting|feature names should match|Feature shape mismatch"
+)
 _ABOUT_THE_MODEL = re.compile(
     r"CUDA error|cuDNN|CUBLAS|not fitted|need to call fit|no trained model|ffmpeg was not found"
 )
+_NO_SUCH_VALUES = re.compile(r"Can only use \.\w+ accessor|^'list' object has no attribute")
 _LIBRARIES_OWN = ("InvalidArgument", "PipelineException")  # of ONNX Runtime and transformers
 _MAX_LISTED = 20
 
@@ -54,11 +57,16 @@ def _about_the_input(signature: Signature, error: Exception) -> str | None:
     is_wrong_type = isinstance(error, TypeError) and signature.kind not in ("other", "handler")
     if is_wrong_type or isinstance(error, ValueError) or type(error).__name__ in _LIBRARIES_OWN:
         return str(error).partition("Stack trace:")[0].strip()  # XGBoost adds that.
+    if signature.kind == "table":
+        if isinstance(error, KeyError) and not signature.inputs:  # Nothing has checked its columns.
+            return f"the model looks for the column {error}, which was not given"
+        if isinstance(error, OverflowError) or _NO_SUCH_VALUES.search(str(error)):
+            return f"a column has values of another kind than the model takes: {error}"
     lines = str(error).strip()
     cause = lines.rpartition("\n")[2] if "TorchScript" in lines else lines  # Its code comes first.
     modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
     is_theirs = any(module.startswith(_ONE_ERROR_FOR_ALL) for module in modules)
-    is_theirs |= type(error).__name__ == "MlflowException"
+    is_theirs |= any(kind.__name__ == "MlflowException" for kind in type(error).__mro__)
     return cause if is_theirs and _ABOUT_THE_INPUT.search(cause) else None
 
 

@@ -31,6 +31,7 @@ class Table:
 
     columns: dict[Any, Any]  # lists or arrays, by name or else by position
     is_text: bool = False  # It came as CSV, so only the model knows which values are numbers.
+    index: list[Any] | None = None
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))

@@ -49,6 +49,7 @@ class Signature:
     names_outputs: bool = False  # A lone output has the name in `outputs`, and not `output-0`.
     takes_dict: bool = False  # Even a lone tensor must keep its name.
     allows_tags: bool = True  # A request's parameters that it does not know are not meant for it.
+    never_tags: frozenset[str] = frozenset()  # but for these, which its library does know
 
     @property
     def takes_tensors(self) -> bool:
@@ -80,8 +81,12 @@ class Signature:
                 f"the model has no parameter {unknown[0]!r:.80}: "
                 f"it takes {', '.join(sorted(known or ())) or 'none'}"
             )
-        defaults = {k: v for k, v in self.usual.parameters.items() if _is_among(k, known)}
-        return Call(name, defaults | given)
+        return Call(name, self.known(name, self.usual.parameters) | given)
+
+    def known(self, method: object, parameters: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of the parameters that the method takes."""
+        names = self.methods[self._method(method)].parameters
+        return {name: value for name, value in parameters.items() if _is_among(name, names)}
 
     def without_tags(self, method: object, parameters: object) -> dict[str, Any]:
         """Clients use a request's parameters for tags of their own too, such as a trace's id."""
@@ -89,7 +94,8 @@ class Signature:
             return _mapping(parameters)
         known = self.methods[self._method(method)].parameters
         given = parameters if isinstance(parameters, Mapping) or known else {}
-        return {key: value for key, value in _mapping(given).items() if _is_among(key, known)}
+        meant = known if known is None else known | self.never_tags
+        return {key: value for key, value in _mapping(given).items() if _is_among(key, meant)}
 
     def _method(self, name: object) -> str | None:
         if name is None:

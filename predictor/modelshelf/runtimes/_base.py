@@ -70,7 +70,8 @@ class RuntimeModel(ABC):
     def _configure(self, settings: ModelSettings) -> None:
         """Makes the settings' method and parameters those of a call that names none."""
         try:
-            usual = self._signature.call(settings.method, settings.parameters)
+            known = self._signature.known(settings.method, settings.declared_parameters)
+            usual = self._signature.call(settings.method, known | dict(settings.parameters))
         except BadRequest as error:
             raise InvalidModel(f"{error}; correct its settings") from None
         self._settings, self._signature = settings, replace(self._signature, usual=usual)

@@ -1,16 +1,17 @@
 """MLflow's python_function models, which MLflow itself loads and holds to their signature."""
 
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import mlflow.pyfunc
-import numpy
+from mlflow.utils.proto_json_utils import parse_tf_serving_input
 
+from modelshelf_sidecar.contract.errors import BadRequest
 from modelshelf_sidecar.model_settings.record import ModelSettings
 
-from .._protocols.arrays import cast, dtype_named
+from .._protocols.arrays import dtype_named
+from .._protocols.payloads import Table
 from .._protocols.signature import Call, Method, Signature, Spec
 from .._threads.locks import ForkSafeLock
 from ._base import RuntimeModel
@@ -38,35 +39,29 @@ class PythonModel(RuntimeModel):
             methods={None: method, "predict": method},
             allows_tags=not declared,
         )
-        is_hinted = getattr(model.metadata.signature, "_is_signature_from_type_hint", False)
-        is_hinted = is_hinted or model.metadata._is_signature_from_type_hint()
-        self._form, self._tensors = None, {}
+        self._is_hinted = model.metadata._is_signature_from_type_hint()
+        self._form = TableForm("frames").declared(settings)
         if settings.inputs and settings.inputs[0].shape is not None:
-            self._tensors = {f.name or "input-0": _spec(f) for f in settings.inputs}
-            signature = replace(signature, kind="tensors", inputs=self._tensors)
-            self._is_named = settings.inputs[0].name is not None
-        elif settings.inputs and not is_hinted:
-            self._form = TableForm("frames").declared(settings)
+            tensors = {field.name or "input-0": _spec(field) for field in settings.inputs}
+            signature = replace(signature, kind="tensors", inputs=tensors)
+        elif self._form.has_names and not self._is_hinted:
             signature = replace(signature, kind="table", inputs=self._form.specs())
-        self._signature, self._is_hinted = signature, is_hinted
+        self._signature = signature
 
     def _predict(self, input: Any, call: Call) -> Any:
         return self.model.predict(self._input(input), params=dict(call.parameters) or None)
 
     def _input(self, input: Any) -> Any:
-        if self._form:
+        """JSON is read as MLflow's own server reads it."""
+        if isinstance(input, Table):
             return table_for(self._form, input)
-        if self._tensors:
-            given = input if isinstance(input, dict) else {next(iter(self._tensors)): input}
-            arrays = {
-                name: cast(name, value, self._tensors[name]) if name in self._tensors else value
-                for name, value in given.items()
-            }
-            return arrays if self._is_named else next(iter(arrays.values()))
-        if isinstance(input, list) and not self._is_hinted:  # as MLflow's own server does
-            with suppress(ValueError):
-                return array if (array := numpy.asarray(input)).dtype.kind in "biuf" else input
-        return input
+        if self._is_hinted or not isinstance(input, list | dict):
+            return input
+        schema = self.model.metadata.get_input_schema()
+        try:
+            return parse_tf_serving_input({"inputs": input}, schema)
+        except mlflow.MlflowException as error:
+            raise BadRequest(error.message) from None
 
 
 def _spec(field: Any) -> Spec:

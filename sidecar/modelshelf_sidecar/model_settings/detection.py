@@ -18,6 +18,7 @@ _TRITON_FOLDERS = ("model.onnx", "model.savedmodel")
 _NO_MODEL = re.compile(
     r".*\.(py|ipynb|md|rst|html|log|csv|parquet|ya?ml|pbtxt|png|jpe?g|pdf)", re.I
 )
+_NAMED_AS_MODEL = re.compile("model|pipe|clf|classif|regress|estimat", re.IGNORECASE)
 _MAX_FILES_READ = 50
 
 
@@ -50,6 +51,8 @@ def torch_weights(files: ModelFiles, file: str | None) -> tuple[str | None, str]
 def _in_folder(files: ModelFiles, format: str | None) -> tuple[str | None, str]:
     if (by_name := format or _folder_format(files)) in FOLDER_FORMATS:
         return by_name, ""
+    if not format and by_name in PICKLES and (own := _model_beside_helpers(files, by_name)):
+        return _kind_of(files, own), own
     if by_name and (named := _nearest_weights(files, by_name)):
         return by_name, _only(named)
     unread = sorted(files.top, key=lambda name: "model" not in name.lower())
@@ -66,6 +69,14 @@ def _in_folder(files: ModelFiles, format: str | None) -> tuple[str | None, str]:
             )
         return format, _only(list(found) or unread)
     return (found[name := _only(list(found))], name) if found else (by_name, "")
+
+
+def _model_beside_helpers(files: ModelFiles, pickle_format: str) -> str | None:
+    """`model.txt`, if the pickles beside it have names like `encoder.pkl`."""
+    if any(map(_NAMED_AS_MODEL.search, _nearest_weights(files, pickle_format))):
+        return None
+    named = (name for name in files.top if name.partition(".")[0] in ("model", "xgboost-model"))
+    return next((name for name in named if _kind_of(files, name) in _TABLES), None)
 
 
 def _folder_format(files: ModelFiles) -> str | None:

@@ -62,7 +62,7 @@ def _read(files: ModelFiles, folder: str, wants_pyfunc: bool) -> Given:
         "inputs": _fields(signature, "inputs"),
         "outputs": _fields(signature, "outputs"),
     }
-    given["parameters"] = {p["name"]: p["default"] for p in _listed(signature, "params")}
+    given["declared_parameters"] = {p["name"]: p["default"] for p in _listed(signature, "params")}
     if (example := posixpath.join(folder, _EXAMPLE)) in files.paths:
         given["example"] = files.json(example)
     if code := pyfunc.get("code") or (name and flavors[name].get("code")):
@@ -77,9 +77,12 @@ def _read(files: ModelFiles, folder: str, wants_pyfunc: bool) -> Given:
         parts = (f"components/{part}" for part in flavor.get("components") or ())
         given["parts"] = {posixpath.basename(part): find(part) for part in parts}
         given["task"] = flavor.get("task")
-        given["parameters"] = dict(pyfunc.get("config") or {}) | given["parameters"]
+        given["declared_parameters"] = (
+            dict(pyfunc.get("config") or {}) | given["declared_parameters"]
+        )
     elif name in ("sklearn", "xgboost", "lightgbm", "catboost"):
         given["method"] = pyfunc.get("predict_fn") or "predict"
+        given["is_plain_catboost"] = flavor.get("model_type") == "CatBoost"
     return given | {"format": format, "file": find(flavor.get(key) or usual)}
 
 

@@ -58,4 +58,4 @@ def _file(uri: str, files: ModelFiles) -> str | None:
     for start in range(len(parts)):
         if (path := "/".join(parts[start:])) in files.paths or files.has_folder(path):
             return path
-    return files.find(uri, NAME) if "." in parts[-1].strip(".") else None
+    return files.find(uri, NAME) if "." in parts[-1].strip(".") and "://" not in uri else None

@@ -54,8 +54,6 @@ def _overridden(given: Given, later: Given) -> Given:
         )
         stale = ("file", "method", "task") if is_new_format else ("format",) * ("file" in given)
         given = {key: value for key, value in given.items() if key not in stale}
-    if "parameters" in given and "parameters" in later:
-        later["parameters"] = given["parameters"] | later["parameters"]
     return given | later
 
 

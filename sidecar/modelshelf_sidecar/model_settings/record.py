@@ -40,6 +40,10 @@ class ModelSettings:
     # What only detection and the files of other tools say.
     inputs: tuple[Field, ...] = ()
     outputs: tuple[Field, ...] = ()
+    declared_parameters: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # MLflow ignores unknown ones.
+    is_plain_catboost: bool = False  # It was neither a classifier nor a regressor.
     takes_frames: bool = False
     code_folders: tuple[str, ...] = ()  # They hold modules that the model imports.
     parts: Mapping[str, str] = field(default_factory=dict)  # a pipeline's tokenizer and the like

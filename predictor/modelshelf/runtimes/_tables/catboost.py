@@ -21,10 +21,9 @@ def load(folder: Path, settings: ModelSettings, options: Options) -> TableModel:
     model = catboost.CatBoost().load_model(str(file), format)
     # The class decides what `predict` means, and the file tells it only by its loss.
     loss = str(model.get_all_params().get("loss_function"))
-    if len(model.classes_):
-        model = catboost.CatBoostClassifier().load_model(str(file), format)
-    elif not loss.startswith(_RANKING):
-        model = catboost.CatBoostRegressor().load_model(str(file), format)
+    kind = "Classifier" if len(model.classes_) else "" if loss.startswith(_RANKING) else "Regressor"
+    if kind and not settings.is_plain_catboost:
+        model = getattr(catboost, f"CatBoost{kind}")().load_model(str(file), format)
     names = filter(None, ("predict", "predict_proba", "predict_log_proba", options.method))
     methods: dict[str | None, Any] = {n: getattr(model, n) for n in names if hasattr(model, n)}
     return TableModel(model, {None: model.predict, **methods}, form_of(model).declared(settings))

@@ -1,6 +1,7 @@
 """Makes the table that a model was trained on, out of any way of sending rows."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,16 +10,42 @@ import numpy
 from modelshelf_sidecar.contract.errors import BadRequest
 
 from ..._protocols.arrays import cast
-from ..._protocols.frames import Column, check_lengths, column_of, frame_of
+from ..._protocols.frames import Column, check_lengths, column_of, frame_of, looks_like_dates
 from ..._protocols.payloads import Table, are_records, as_records, flat_texts
 from ..._protocols.signature import Spec
 from .form import TableForm
 
 _MAX_LISTED = 20
+_NUMBER = re.compile(r"[-+.\d][-+.\deE]*|")
+
+
+def guesses_for(form: TableForm, input: Any) -> Iterator[Any]:
+    """The tables to try in turn. There are several only where the model does not say what it takes."""
+    if form.is_guess and not form.columns and are_records(input):
+        yield input
+    yield table_for(form, input)
+    if _is_frame(input) or not _is_frame(plain := table_for(form, input)):
+        return
+    # JSON has no dates and no categories, and a null has no type.
+    typed = {column.name for column in form.columns if column.dtype}
+    open = {name: values for name, values in plain.items() if name not in typed}
+    richer = {
+        name: column_of(values.tolist(), Column(name, "datetime"))
+        for name, values in open.items()
+        if looks_like_dates(values)
+    }
+    richer |= {c.name: _remade(open[c.name], c) for c in form.later_categories if c.name in open}
+    nulls = [name for name, values in open.items() if values.isna().all() and name not in richer]
+    as_dates = {name: open[name].astype(object).astype("datetime64[ns]") for name in nulls}
+    as_texts = {name: open[name].astype(object) for name in nulls}
+    for changes in [richer] * bool(richer) + [richer | as_dates, richer | as_texts] * bool(nulls):
+        changed = plain.copy()
+        for name, values in changes.items():
+            changed[name] = values
+        yield changed
 
 
 def table_for(form: TableForm, input: Any) -> Any:
-    """What the library takes."""
     if _is_the_librarys_own(input):
         return input
     if form.takes == "texts":
@@ -26,7 +53,8 @@ def table_for(form: TableForm, input: Any) -> Any:
     if form.takes == "records":
         return _records(form, input)
     if _is_frame(input):
-        return _frame_in_order(form, input) if form.has_names else input
+        may_lack_some = form.is_guess and not set(input.columns) >= set(form.names)
+        return _frame_in_order(form, input) if form.has_names and not may_lack_some else input
     if form.takes == "anything":
         input = flat_texts(input) if form.has_vectorizer else input
         return frame_of(input) if isinstance(input, Table) else input
@@ -44,13 +72,16 @@ def _by_name(form: TableForm, input: Any) -> Table:
     names = list(table.columns)
     if not form.columns:
         return table
-    if not form.has_names or all(type(name) is int for name in names):
+    are_positions = all(type(name) is int for name in names) and {*map(str, names)} != {*form.names}
+    if not form.has_names or are_positions:
         is_numbered = set(map(str, names)) == set(map(str, range(len(names))))
         if not (isinstance(input, Table) or is_numbered):
             raise BadRequest(
                 "the model was trained without column names, so it cannot match these: "
                 f"send each row as a list of {len(form.columns)} values"
             )
+        if table.is_text and not is_numbered and all(map(_NUMBER.fullmatch, names)):
+            raise BadRequest("the CSV starts with a row of values: put a line of names above it")
         _check_width(form, len(names))
         order = sorted(names, key=int) if is_numbered else names
         matched = dict(zip((column.name for column in form.columns), order, strict=True))
@@ -61,7 +92,9 @@ def _by_name(form: TableForm, input: Any) -> Table:
 
 def _matched(form: TableForm, names: list[Any]) -> dict[Any, Any]:
     """From the model's name for each column to the caller's."""
-    given = {form.spelled(name): name for name in names} | {name: name for name in names}
+    given = {form.spelled(str(name).strip()): name for name in names} | {
+        name: name for name in names
+    }
     if missing := [c.name for c in form.columns if c.is_required and c.name not in given]:
         raise BadRequest(
             f"the column{'s' * (len(missing) > 1)} {_some(missing)} "
@@ -118,6 +151,8 @@ def _built(form: TableForm, table: Table) -> Any:
 
 
 def _from_rows(form: TableForm, input: Any) -> Any:
+    if not form.columns:
+        return input
     array = _array(input)
     if array.ndim:
         _not_empty(array)
@@ -125,14 +160,14 @@ def _from_rows(form: TableForm, input: Any) -> Any:
         array = array.reshape(-1, 1)
     if array.ndim != 2 and form.has_names:
         raise BadRequest(f"send a list of rows, each with {_some(form.names)}")
-    if array.ndim != 2 or not form.columns:  # The library may know what to do with it.
+    if array.ndim != 2:  # The library may know what to do with it.
         return array
     _check_width(form, array.shape[1])
     are_numbers = array.dtype.kind in "biuf"
     if are_numbers and (form.takes == "arrays" or _are_codes(form)):
         return _typed(form, array)
     if isinstance(input, list | tuple):  # so that whole numbers stay whole
-        array = numpy.asarray(input, object)
+        array = numpy.asarray(input, object).reshape(array.shape)
     columns = zip((column.name for column in form.columns), array.T, strict=True)
     return _built(form, Table(dict(columns)))
 
@@ -152,6 +187,8 @@ def _check_width(form: TableForm, width: int) -> None:
 
 
 def _typed(form: TableForm, array: Any) -> Any:
+    if array.dtype.kind in "iu" and all(column.dtype == "number" for column in form.columns):
+        array = array.astype(float)  # LightGBM would round whole numbers to float32.
     return cast("input-0", array, Spec(numpy.dtype(form.dtype), None)) if form.dtype else array
 
 
@@ -177,11 +214,13 @@ def _texts(form: TableForm, input: Any) -> Any:
 def _records(form: TableForm, input: Any) -> Any:
     """A vectorizer takes a key that is absent as a missing value."""
     if not (isinstance(input, Table | Mapping) or _is_frame(input)):
+        if isinstance(input, list) and form.columns and not are_records(input):
+            raise BadRequest(f"send each row as a record, with any of {_some(form.names)}")
         return input
     if isinstance(input, Mapping) and not all(map(_is_a_column, input.values())):
         return [input]
     if not _is_frame(input):
-        input = frame_of(input if isinstance(input, Table) else Table(dict(input)))
+        input = frame_of(input if isinstance(input, Table) else Table(dict(input)), form.columns)
     rows = as_records({name: values.tolist() for name, values in input.items()})
     return [{k: v for k, v in row.items() if v is not None and v == v} for row in rows]
 

@@ -21,6 +21,9 @@ class TableForm:
     dtype: str | None = None  # of an array, if a signature gives it
     has_underscores: bool = False  # LightGBM puts them in place of the spaces in names.
     has_vectorizer: bool = False  # behind a step of the user's own
+    # For a first step of the user's own, which checks nothing and may take records as well.
+    is_guess: bool = False
+    later_categories: tuple[Column, ...] = ()  # those of a booster behind such a step
 
     @classmethod
     def of_width(cls, width: int) -> Self:

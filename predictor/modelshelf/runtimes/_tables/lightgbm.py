@@ -1,5 +1,6 @@
 """LightGBM's text format."""
 
+import re
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -76,13 +77,30 @@ def _booster(model: Any) -> Any:
 
 
 def _categories(booster: Any) -> dict[int, list[Any]] | None:
-    """By the column's position. None if the model does not show which columns they belong to."""
+    """By the column's position, or None if that is not certain.
+
+    LightGBM saves the lists of categories in order, and not which columns they belong to. But for
+    each column it saves the codes that it saw, or their range if the categories were ordered.
+    """
     if not (lists := booster.pandas_categorical):
         return {}
-    marked = booster._get_loaded_param().get("categorical_feature") or booster.params.get(
-        "categorical_column", ()
-    )
-    return dict(zip(sorted(marked), lists, strict=True)) if len(marked) == len(lists) else None
+    seen = re.findall("^feature_infos=(.*)", booster.model_to_string(1), re.MULTILINE)[0].split()
+    marked = booster._get_loaded_param().get("categorical_feature") or ()
+
+    def fits(column: int, values: list[Any]) -> bool:
+        if column not in marked:
+            return seen[column] == f"[0:{len(values) - 1}]"
+        return all(int(code) < len(values) for code in re.findall(r"\d+", seen[column]))
+
+    def places(columns: list[int], lists: list[list[Any]]) -> list[int | None]:
+        rest = iter(columns)
+        return [next((column for column in rest if fits(column, values)), None) for values in lists]
+
+    for columns in sorted(marked), list(range(len(seen))):
+        earliest, latest = places(columns, lists), places(columns[::-1], lists[::-1])[::-1]
+        if None not in earliest:
+            return dict(zip(earliest, lists, strict=True)) if earliest == latest else None  # type: ignore[arg-type]
+    return None
 
 
 def _outputs(booster: Any) -> dict[str | None, Spec]:

@@ -5,24 +5,31 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import msgspec
 import numpy
 
+from modelshelf_sidecar.contract.errors import BadRequest
+
 from ..._protocols.arrays import dtype_named
-from ..._protocols.frames import with_dates
 from ..._protocols.payloads import Rows
 from ..._protocols.signature import Call, Method, Signature, Spec
 from .._base import RuntimeModel
-from .conversion import table_for
+from .conversion import guesses_for
 from .form import TableForm
 
 Methods = Mapping[str | None, Callable[..., Any]]
 
-# The arguments of the libraries' methods that change the answer and nothing else.
-_PARAMETERS = frozenset(
-    {"return_std", "return_cov", "output_margin", "iteration_range", "pred_contribs", "pred_leaf"}
-    | {"raw_score", "start_iteration", "num_iteration", "pred_contrib"}
-    | {"prediction_type", "ntree_start", "ntree_end"}
-)
+# The arguments of the libraries' methods that change the answer and nothing else, with their types.
+_PARAMETERS: dict[str, Any] = {
+    **dict.fromkeys(["return_std", "return_cov", "output_margin", "raw_score", "pred_leaf"], bool),
+    **dict.fromkeys(
+        ["pred_contrib", "pred_contribs", "approx_contribs", "pred_interactions"], bool
+    ),
+    **dict.fromkeys(["start_iteration", "num_iteration", "ntree_start", "ntree_end"], int),
+    "strict_shape": bool,
+    "iteration_range": tuple[int, int],
+    "prediction_type": str,
+}
 
 
 class TableModel(RuntimeModel):
@@ -44,53 +51,80 @@ class TableModel(RuntimeModel):
             )
             for name, method in methods.items()
         }
-        self._signature = Signature("table", form.specs(), methods=described)
+        self._signature = Signature(
+            "table", form.specs(), methods=described, never_tags=frozenset(_PARAMETERS)
+        )
 
     def _predict(self, input: Any, call: Call) -> Any:
-        return self._run(table_for(self._form, input), call)
+        for table in guesses_for(self._form, input):
+            try:
+                return self._run(table, call)
+            except BadRequest:
+                raise
+            except (ValueError, TypeError, AttributeError, LookupError) as error:
+                refusal = error
+        raise refusal
 
     def _run(self, table: Any, call: Call) -> Any:
-        method = self._methods[call.method]
-        try:
-            return method(table, **call.parameters)
-        except (ValueError, TypeError, AttributeError):
-            # JSON has no dates, and most models do not record which columns were dates.
-            if not hasattr(table, "assign") or (table := with_dates(table)) is None:
-                raise
-        return method(table, **call.parameters)
+        parameters = {name: _checked(name, value) for name, value in call.parameters.items()}
+        return self._methods[call.method](table, **parameters)
 
     def _batch(self, items: list[Any], call: Call) -> list[Any]:
         """An item is one example or several rows. Those of one type run as one table."""
-        are_single = [self._is_one_example(item) for item in items]
-        tables = [
-            table_for(self._form, item.input if isinstance(item, Rows) else [item] if one else item)
-            for item, one in zip(items, are_single, strict=True)
+        are_single = list(map(self._is_one_example, items))
+        inputs = [
+            [self._row(item)] if is_single else item.input if isinstance(item, Rows) else item
+            for item, is_single in zip(items, are_single, strict=True)
         ]
-        groups = defaultdict(list)
-        for index, table in enumerate(tables):
-            groups[_type_of(table) or index].append(index)
-        answers: dict[int, Any] = {}
-        for group in groups.values():
-            answers.update(
-                zip(group, self._run_joined([tables[i] for i in group], call), strict=True)
-            )
+        answers = self._run_joined(inputs, call) if len(inputs) > 1 else {}
+        for index, input in enumerate(inputs):
+            if index not in answers:
+                answers[index] = self._predict(input, call)
         return [_first_row(answers[i]) if one else answers[i] for i, one in enumerate(are_single)]
 
-    def _run_joined(self, tables: list[Any], call: Call) -> list[Any]:
-        if len(tables) > 1:
-            lengths, output = list(map(len, tables)), self._run(_joined(tables), call)
-            if isinstance(output, numpy.ndarray) and output.shape[:1] == (sum(lengths),):
+    def _run_joined(self, inputs: list[Any], call: Call) -> dict[int, Any]:
+        """By position, the answers for the inputs that could run together with another."""
+        groups: defaultdict[object, dict[int, Any]] = defaultdict(dict)
+        for index, input in enumerate(inputs):
+            table = next(guesses_for(self._form, input))
+            groups[_type_of(table) or index][index] = table
+        answers: dict[int, Any] = {}
+        for group in (group for group in groups.values() if len(group) > 1):
+            ends = numpy.cumsum(list(map(len, group.values())))
+            output = self._run(_joined(list(group.values())), call)
+            if isinstance(output, numpy.ndarray) and output.shape[:1] == (ends[-1],):
                 # As copies, since a view would hand each caller the others' answers too.
-                return [part.copy() for part in numpy.split(output, numpy.cumsum(lengths)[:-1])]
-        return [self._run(table, call) for table in tables]
+                answers.update(
+                    zip(group, map(numpy.copy, numpy.split(output, ends[:-1])), strict=True)
+                )
+        return answers
 
     def _is_one_example(self, item: Any) -> bool:
         if isinstance(item, Mapping):
-            return not any(numpy.ndim(value) for value in item.values())
+            takes_columns = self._form.has_names and self._form.takes != "records"
+            return not (takes_columns and all(map(_has_length, item.values())))
         if isinstance(item, list | tuple) and item:
-            is_flat = not isinstance(item[0], Mapping) and not numpy.ndim(item[0])
+            is_flat = not (isinstance(item[0], Mapping) or _has_length(item[0]))
             return is_flat and self._form.takes != "texts"
-        return isinstance(item, str) or (isinstance(item, numpy.ndarray) and item.ndim == 1)
+        return isinstance(item, str) or (
+            getattr(item, "ndim", 0) == 1 and self._form.takes != "texts"
+        )
+
+    def _row(self, item: Any) -> Any:
+        """A row of a frame goes by its names, if those are the model's."""
+        is_named = hasattr(item, "iloc") and self._form.has_names and self._form.names[0] in item
+        return item.to_dict() if is_named else item
+
+
+def _checked(name: str, value: Any) -> Any:
+    try:
+        return msgspec.convert(value, _PARAMETERS[name]) if value is not None else None
+    except msgspec.ValidationError as error:
+        raise BadRequest(f"the parameter {name} cannot be {value!r:.40}: {error}") from None
+
+
+def _has_length(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 
 def _first_row(output: Any) -> Any:
@@ -104,7 +138,7 @@ def _type_of(table: Any) -> object:
     """Equal for tables that can be joined with no value changed. None for all others."""
     if isinstance(table, numpy.ndarray) and table.ndim:
         return table.dtype, table.shape[1:]
-    if hasattr(table, "iloc") and table.ndim == 2:
+    if hasattr(table, "iloc") and table.ndim == 2 and type(table.index).__name__ == "RangeIndex":
         kinds = table.dtypes.items()
         return tuple((name, str(kind), *getattr(kind, "categories", ())) for name, kind in kinds)
     return "list" if isinstance(table, list) else None
@@ -127,7 +161,9 @@ def _parameters(method: Any, inner: Any) -> frozenset[str]:
     except (TypeError, ValueError):
         return frozenset()
     hands_on = any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
-    return _PARAMETERS.intersection(arguments) | (_parameters(inner, None) if hands_on else set())
+    return frozenset(_PARAMETERS.keys() & arguments) | (
+        _parameters(inner, None) if hands_on else set()
+    )
 
 
 def _output(model: Any, last_step: Any, method: str | None) -> Spec:

@@ -6,6 +6,7 @@ takes texts, and a booster knows its own.
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from datetime import date
 from importlib import import_module
 from typing import Any
 
@@ -16,7 +17,7 @@ from .form import TableForm
 
 _BOOSTERS = ("xgboost", "lightgbm", "catboost")  # Each has a module here, with `form_of`.
 _TAKE_RECORDS = ("DictVectorizer", "FeatureHasher")
-_FITTED_INSIDE = ("regressor_", "estimator_", "calibrated_classifiers_")
+_FITTED_INSIDE = ("regressor_", "estimator_", "estimators_", "calibrated_classifiers_")
 
 
 def form_of(estimator: Any) -> TableForm:
@@ -27,14 +28,19 @@ def form_of(estimator: Any) -> TableForm:
     if _takes_texts(first):
         return TableForm("texts")
     if type(first).__name__ in _TAKE_RECORDS:
-        return TableForm("records")
+        return TableForm("records", _keys_of(first))
+    is_function = hasattr(first, "inverse_func")  # a FunctionTransformer
+    last = form_of(steps[-1]).columns if len(steps) > 1 and booster_library(steps[-1]) else ()
+    later = tuple(column for column in last if column.dtype == "category")
     if names := _names(first):
-        return TableForm("frames", _typed_columns(estimator, names))
-    if isinstance(width := getattr(first, "n_features_in_", None), int | numpy.integer):
+        columns = _typed_columns(estimator, names)
+        return TableForm("frames", columns, is_guess=is_function, later_categories=later)
+    # For a function, that is only the length of the first row.
+    width = None if is_function else getattr(first, "n_features_in_", None)
+    if isinstance(width, int | numpy.integer):
         return TableForm.of_width(int(width))
-    # A step of the user's own that hands on a frame was most likely given one.
-    if any(map(_names, steps)):
-        return TableForm("frames")
+    if any(map(_names, steps)):  # A step that hands on a frame was most likely given one.
+        return TableForm("frames", is_guess=True, later_categories=later)
     return TableForm("anything", has_vectorizer=any(map(_takes_texts, steps)))
 
 
@@ -75,12 +81,15 @@ def _hints(steps: list[Any], names: list[str]) -> Iterator[Column]:
             yield from (column for column in named if column.dtype != "number")
     elif len(getattr(step, "categories_", ())) == len(names):
         yield from map(_encoded, names, step.categories_)
+    elif getattr(step, "_preprocessor", None) is not None:  # of HistGradientBoosting
+        yield from _hints([step._preprocessor], names)
     elif _takes_texts(step) and len(names) == 1:
         yield Column(names[0], "str")
     for part, own in _parts(step, names):
         yield from _hints(steps_of(part), own) if own else ()
     if later and type(step).__name__ == "SimpleImputer":
-        yield from (c._replace(missing=numpy.nan) for c in _hints(later, names))
+        missing = None if step.missing_values is None else numpy.nan
+        yield from (column._replace(missing=missing) for column in _hints(later, names))
     elif later and (passed := _given_to(step, names, _changes_nothing)):
         # A ColumnTransformer puts its part's name in front of each column's.
         handed_on = [
@@ -99,7 +108,8 @@ def _parts(step: Any, names: list[str]) -> Iterator[tuple[Any, list[str]]]:
         yield part, names
     for attribute in _FITTED_INSIDE:
         part = getattr(step, attribute, None)
-        part = part[0].estimator if isinstance(part, list) else part
+        part = part[0] if isinstance(part, list) else part
+        part = part.estimator if attribute == "calibrated_classifiers_" and part else part
         if _names(part) == names:
             yield part, names
 
@@ -136,6 +146,16 @@ def _takes_texts(step: Any) -> bool:
     return not (step.tokenizer and (step.preprocessor or not step.lowercase))
 
 
+def _keys_of(vectorizer: Any) -> tuple[Column, ...]:
+    """A DictVectorizer has a feature `plan=free` for each text, and `age` for a number."""
+    parts = (
+        str(name).partition(vectorizer.separator)
+        for name in getattr(vectorizer, "feature_names_", ())
+    )
+    types = {key: "str" if is_text else None for key, is_text, _ in parts}
+    return tuple(Column(key, dtype, is_required=False) for key, dtype in types.items())
+
+
 def _names(step: Any) -> list[str]:
     names = getattr(step, "feature_names_in_", None)
     return [] if names is None else list(map(str, names))
@@ -146,6 +166,8 @@ def _encoded(name: str, categories: Any) -> Column:
     given = [value for value in values if value is not None and value == value]
     if categories.dtype.kind == "M" or any(hasattr(value, "to_datetime64") for value in given):
         return Column(name, "datetime")
+    if given and all(type(value) in (date, bool) for value in given):
+        return Column(name, type(given[0]).__name__)
     column = Column(name, missing=None if None in values else numpy.nan)
     if given and all(isinstance(value, str) for value in given):
         return column._replace(dtype="str")

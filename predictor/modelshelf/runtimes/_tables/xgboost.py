@@ -3,6 +3,8 @@
 import codecs
 import json
 from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,8 @@ from .._options import Options
 from .form import TableForm
 from .model import TableModel
 
+# By their codes in its JSON.
+_WHOLE_NUMBERS = dict(enumerate(["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"], start=9))
 _WITH_PROBABILITIES = ("binary:logistic", "reg:logistic", "multi:softprob", "multi:softmax")
 
 
@@ -43,6 +47,9 @@ def load(folder: Path, settings: ModelSettings, options: Options) -> TableModel:
     methods |= {name: getattr(estimator, name) for name in names if hasattr(estimator, name)}
     if not (gives_labels := saved_as == "classifier"):
         methods["predict"] = plain
+    if has_classes and not saved_as:
+        every_tree = (0, booster.num_boosted_rounds())
+        methods["predict_proba"] = partial(estimator.predict_proba, iteration_range=every_tree)
     return TableModel(
         estimator if settings.method else booster,
         methods,
@@ -54,11 +61,14 @@ def load(folder: Path, settings: ModelSettings, options: Options) -> TableModel:
 
 def predictor_of(booster: Any, trees: tuple[int, int] = (0, 0)) -> Callable[..., Any]:
     """`Booster.predict`, for a table as well as for a DMatrix."""
+    is_linear = (
+        json.loads(booster.save_config())["learner"]["gradient_booster"]["name"] == "gblinear"
+    )
 
     def predict(table: Any, **parameters: Any) -> Any:
-        parameters["iteration_range"] = tuple(parameters.get("iteration_range", trees))
+        parameters["iteration_range"] = parameters.get("iteration_range") or trees
         if not isinstance(table, xgboost.DMatrix):
-            if len(parameters) == 1:
+            if len(parameters) == 1 and not is_linear:
                 return booster.inplace_predict(table, **parameters)
             names = None if hasattr(table, "columns") else booster.feature_names
             table = xgboost.DMatrix(table, feature_names=names, enable_categorical=True)
@@ -74,23 +84,30 @@ def form_of(model: Any) -> TableForm:
     names = booster.feature_names or range(booster.num_features())
     columns = [Column(name, "number") for name in names]
     if "c" in (booster.feature_types or ()):
-        for index, categories in enumerate(_categories(booster)):
-            if categories:
-                columns[index] = Column(columns[index].name, "category", categories)
+        for index, saved in enumerate(_saved_categories(booster)):
+            if saved["values"]:
+                columns[index] = _categorical(columns[index].name, saved)
     has_categories = any(column.categories for column in columns)
     return TableForm("frames" if has_categories else "arrays", tuple(columns))
 
 
-def _categories(booster: Any) -> list[tuple[Any, ...]]:
-    """The first of each column, which shows their type. Before 3.1, XGBoost saved none."""
+def _saved_categories(booster: Any) -> list[dict[str, Any]]:
+    """An entry for each column. Before 3.1, XGBoost saved none."""
     _, _, rest = booster.save_raw("json").partition(b'"cats":{"enc":')
-    saved = json.JSONDecoder().raw_decode(rest.decode())[0] if rest else []  # and not its trees
-    return [
-        (bytes(v & 0xFF for v in c["values"][: c["offsets"][1]]).decode(errors="replace"),)
-        if c.get("offsets")
-        else tuple(c["values"][:1])
-        for c in saved
-    ]
+    return json.JSONDecoder().raw_decode(rest.decode())[0] if rest else []  # and not its trees
+
+
+def _categorical(name: str | int, saved: dict[str, Any]) -> Column:
+    if_unseen = "which the model was not trained on"
+    if "offsets" not in saved:
+        categories = tuple(numpy.array(saved["values"], _WHOLE_NUMBERS[saved["type"]]))
+        return Column(name, "category", categories, if_unseen=if_unseen)
+    # XGBoost counts these in characters and keeps that many bytes, so it can lose the last ones.
+    text = bytes(value & 0xFF for value in saved["values"]).decode(errors="ignore")
+    whole = tuple(text[a:b] for a, b in pairwise(saved["offsets"]) if b <= len(text))
+    if len(text) < saved["offsets"][-1]:
+        if_unseen += ", or which XGBoost lost as it saved them: train it on categories in ASCII"
+    return Column(name, "category", whole or ("",), if_unseen=if_unseen)
 
 
 def _outputs(booster: Any, objective: str, gives_labels: bool) -> dict[str | None, Spec]:
