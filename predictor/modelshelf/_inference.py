@@ -45,14 +45,15 @@ async def answer_in_tensors(
         name for name in asked if name in signature.methods and name not in signature.outputs
     ]
     others, answers = [name for name in asked if name not in methods], {}
-    # A model may change its input, as a scaler with copy=False does.
-    fresh = deepcopy if len(methods) + bool(others) > 1 else lambda same: same
-    if others or not asked:
-        output = await run(model, fresh(input), _call(model, None, parameters))
-        answers = as_tensors(signature, output, others)
-    for method in methods:
-        output = await run(model, fresh(input), _call(model, method, parameters))
-        answers |= as_tensors_of_method(method, output)
+    runs = [None, *methods] if others or not asked else [*methods]
+    for method in runs:
+        # A model may change its input, as a scaler with copy=False does.
+        own = deepcopy(input) if len(runs) > 1 else input
+        output = await run(model, own, _call(model, method, parameters))
+        if method is None:
+            answers = as_tensors(signature, output, others)
+        else:
+            answers |= as_tensors_of_method(method, output)
     return {name: answers[name] for name in (*asked, *answers)}
 
 

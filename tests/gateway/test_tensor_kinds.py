@@ -244,6 +244,128 @@ def test_torchscript(served, models, request, arguments, result, inputs, output)
     )
 
 
+def config_of(**types):
+    inputs = (f'{{name: "{n}", data_type: TYPE_{t}, dims: [-1]}}' for n, t in types.items())
+    return f"input [{', '.join(inputs)}]"
+
+
+def test_torchscripts_inputs_keep_their_places(served, models):
+    optional = "b: Optional[Tensor] = None, c: Optional[Tensor] = None"
+    source = f"def forward(self, a, {optional}):\n    return a if c is None else a * c"
+    save_script(models / "gap/model.pt", source)
+    joining = "def forward(self, parts: List[Tensor]):\n    return torch.cat(parts)"
+    save_script(models / "parts/1/model.pt", joining)
+    write(models, {"parts/config.pbtxt": config_of(head="FP32", tail="FP32")})
+
+    def answer(model, **values):
+        reply = served.infer(model, *((n, "FP32", [1], [v]) for n, v in values.items()))
+        return reply.json["outputs"][0]["data"] if reply.status == 200 else reply.json["error"]
+
+    assert answer("gap", INPUT__2=5, INPUT__0=3) == [15]
+    assert "leave none out" in answer("gap", INPUT__0=3, INPUT__7=5)
+    assert answer("parts", tail=2, head=1) == [1, 2]
+
+
+@pytest.mark.parametrize("settings", ["", "max_batch_size: 4"], ids=["alone", "batched"])
+def test_torchscript_gets_the_whole_numbers_of_its_config(served, models, settings):
+    source = "def forward(self, x, mask: Optional[Tensor] = None):\n    return x.long()"
+    for kind in "INT64", "INT8":
+        save_script(models / (name := f"{kind}-{len(settings)}") / "1/model.pt", source)
+        write(models / name, {"config.pbtxt": config_of(x=kind), "modelshelf.yaml": settings})
+
+    exact = served.predict(name.replace("INT8", "INT64"), [[2**53 + 1]])
+
+    assert exact.json == {"predictions": [[2**53 + 1]]}
+    assert served.predict(name, [{"x": [7], "mask": [1]}]).json == {"predictions": [[7]]}
+    assert "cannot hold" in served.predict(name, [[300]]).json["error"]
+
+
+def test_torchscript_with_optional_arguments_is_batched(serve, attach, background, tmp_path):
+    source = "def forward(self, x, k: int = 1):\n    return x * k + x.size(0)"
+    save_script(tmp_path / "models/m/model.pt", source)
+    options = {"trust_code": True, "max_batch_size": 3, "max_batch_delay": 20}
+    predictor = attach(serve("--models", tmp_path / "models"), None, **options)
+
+    inputs = [10.0], {"x": [20.0]}, {"x": [30.0], "k": 2}
+    calls = [background(predictor.predict, "m", input) for input in inputs]
+
+    assert [call.result().tolist() for call in calls] == [[12], [22], [61]]
+
+
+@pytest.mark.parametrize("flavor", ["onnx", "pytorch"])
+def test_columns_that_mlflow_names_make_one_tensor_in_its_order(served, models, flavor):
+    import pandas
+
+    from modelshelf import runtimes
+
+    folder, weights = models / f"logged-{flavor}", [[1], [10]]
+    if flavor == "onnx":
+        save_onnx(folder / "model.onnx", numpy.array(weights))
+    else:
+        source = "def forward(self, x):\n    return x[:, :1] + 10 * x[:, 1:]"
+        save_script(folder / "data/model.pth", source)
+    columns = json.dumps([{"name": name, "type": "long"} for name in "ab"])
+    logged = {"flavors": {flavor: {"version": 1}}, "signature": {"inputs": columns}}
+    write(folder, {"MLmodel": json.dumps(logged)})
+    row, path = {"b": 2, "id": 7, "a": 1}, f"/invocations/{folder.name}"
+
+    for body in (
+        {"dataframe_records": [row]},
+        {"dataframe_split": {"data": [[1, 2]]}},
+        {"instances": [row]},
+        {"inputs": {"b": [2], "a": [1]}},
+        {"inputs": [[1, 2]]},
+    ):
+        assert served.post(path, body).json == {"predictions": [[21]]}, body
+    tensors = ("b", "INT64", [1, 1], [2]), ("a", "INT64", [1], [1])
+    assert served.infer(folder.name, *tensors).json["outputs"][0]["data"] == [21]
+    assert "'a' is missing" in served.post(path, {"dataframe_records": [{"b": 2}]}).json["error"]
+    assert runtimes.load(folder, trust_code=True)(pandas.DataFrame([row])).tolist() == [[21]]
+
+
+def test_a_callers_mistake_with_tensors_is_a_400(served, models):
+    save_graph(models / "sum.onnx", "g (float[N] a, float[M] b) => (float[N] y) {y = Add(a, b)}")
+    serve = "def load(path):\n    return lambda input: input + 1"
+    write(models, {"plus/serve.py": serve, "plus/modelshelf.yaml": "loader: serve:load"})
+
+    replies = [
+        served.predict("sum", [{"a": 1, "b": 2}, {"a": 1}]),
+        served.post("/v1/models/sum:predict", {"inputs": {"a": [1, 2], "b": [1, 2, 3]}}),
+        served.infer("plus", ("x", "INT64", [2], [1, None])),
+        *(
+            served.infer("plus", ("x", kind, [1], json.loads("[" * depth + "null" + "]" * depth)))
+            for kind in ("INT64", "BYTES")
+            for depth in (40, 70, 400)
+        ),
+    ]
+
+    assert [reply.status for reply in replies] == [400] * len(replies)
+    assert "instance 2 lacks 'b'" in replies[0].json["error"]
+
+
+def test_a_table_for_onnx_with_a_default_and_a_map_as_its_only_output(served, models):
+    graph = (
+        "g (float[N, 2] x, float[1] k = {2}) => (seq(map(int64, float)) scores) "
+        "{y = Mul(x, k) scores = ai.onnx.ml.ZipMap<classlabels_int64s=[0, 1]>(y)}"
+    )
+    save_graph(models / "scores.onnx", graph)
+
+    csv = served.post("/invocations/scores", b"a,b\n1,2", {"Content-Type": "text/csv"})
+    maps = arrays_in(served.infer("scores", ("x", "FP32", [1, 2], [1, 2])))["scores"]
+
+    assert csv.json["predictions"] == list(map(json.loads, maps)) == [{"0": 2, "1": 4}]
+
+
+def test_a_loaders_frame_of_numbers_is_one_tensor_unless_columns_are_asked_for(served, models):
+    serve = "import pandas\ndef load(path):\n"
+    serve += "    return lambda rows: pandas.DataFrame(rows, columns=['a', 'b'])"
+    write(models, {"frame/serve.py": serve, "frame/modelshelf.yaml": "loader: serve:load"})
+    rows = "x", "FP32", [1, 2], [1, 2]
+
+    assert arrays_in(served.infer("frame", rows))["output-0"].tolist() == [[1, 2]]
+    assert arrays_in(served.infer("frame", rows, **asking("b")))["b"].tolist() == [2]
+
+
 def test_torchscripts_own_methods(served, models):
     save_script(
         models / "two-ways/model.pt",

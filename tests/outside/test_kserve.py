@@ -18,6 +18,7 @@ def test_a_bucket_on_demand(bucket, polling, pytestconfig):
     bucket.put(
         {f"m{number}/1/w": str(number) for number in range(20)} | {"own/w": "own", "bad/w": "x"}
     )
+    bucket.put({"fails/w": "fails"})
     port, python = free_port(), Path(pytestconfig.option.kserve, "bin/python")
     env = environment({"PORT": port, "MODELSHELF_SIDECAR": polling.url})
     env["PYTHONPATH"] = f"{ROOT}/sidecar:{ROOT}/predictor"
@@ -51,11 +52,17 @@ def test_a_bucket_on_demand(bucket, polling, pytestconfig):
         assert statuses == {"none": 404, ".x": 404, "bad": 500}
         for wrong in ({}, {"instances": [[1], [1, 2]]}):
             assert ask("/v1/models/m1:predict", wrong).status == 400
+        for shape, data in ([3], [1]), ([1], ["a"]):
+            tensor = {"name": "x", "datatype": "FP32", "shape": shape, "data": data}
+            assert ask("/v2/models/m1/infer", {"inputs": [tensor]}).status == 400
+        assert ask("/v1/models/m1:predict", {"inputs": [0], "signature_name": "s"}).status == 200
+        failed = ask("/v1/models/fails:predict", {"inputs": [0]})
+        assert (failed.status, "/" in failed.json["error"]) == (500, False)
         assert [
             ask(f"/v2/repository/models/m3/{verb}").status for verb in ("load", "unload", "unload")
         ] == [200, 200, 404]
         server.terminate()
         server.wait(30)
-        assert len(polling.cached()) == 22
+        assert len(polling.cached()) == 23
     finally:
         server.kill()

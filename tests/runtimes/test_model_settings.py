@@ -182,7 +182,46 @@ def test_a_call_names_only_prediction_methods_and_the_one_in_the_settings(predic
         serving.load("no")
 
 
+class TestWithAPredictorsLoader:
+    def test_they_hold_for_a_model_that_it_opens_by_its_file(self, predictor):
+        serving = predictor(
+            {"m/model.pkl": SCORER, "m/modelshelf.yaml": "method: predict_proba"},
+            loader=lambda path: runtimes.load(path / "model.pkl"),
+        )
+
+        assert serving.predict("m", [1]) == 0.5
+
+    def test_only_with_trust_do_they_name_any_method(self, predictor):
+        files = {"m/w": "1", "m/modelshelf.yaml": "method: explain"}
+
+        assert predictor(files, loader=lambda _: Scorer()).predict("m", [1]) == "because"
+        with pytest.raises(InvalidModel, match="no method 'explain'"):
+            predictor(files, loader=lambda _: Scorer(), trust_code=False).load("m")
+
+    def test_an_object_that_it_binds_is_no_parameter(self, predictor):
+        def loader(path):
+            return lambda input, k=1, path=path: k
+
+        with pytest.raises(BadRequest, match=r"no parameter 'path': it takes k$"):
+            predictor({"m/w": "1"}, loader=loader).predict("m", 1, parameters={"path": "/"})
+
+    def test_no_call_changes_the_defaults(self, predictor):
+        serving = predictor(
+            {"m/w": "1", "m/modelshelf.yaml": "parameters: {stops: [a, b]}"},
+            loader=lambda _: lambda input, stops=(): stops.pop(),
+        )
+
+        assert [serving.predict("m", 1) for _ in range(3)] == ["b"] * 3
+
+
 class TestPromise11AVersionThatFailsItsExample:
+    def test_or_gives_a_batch_too_few_answers_does_not_load(self, predictor):
+        settings = "example: {instances: [1, 2]}\nmax_batch_size: 2"
+        serving = predictor({"m/w": "1", "m/modelshelf.yaml": settings}, loader=lambda _: sum)
+
+        with pytest.raises(InvalidModel, match=r"its example fails: .* for a batch of 2"):
+            serving.load("m")
+
     def test_never_replaces_one_that_works(self, repository, serve, attach):
         repository.put({"m/modelshelf.yaml": "example: [1]", "m/1/model.pkl": SCORER})
         sidecar = serve("--models", repository.uri, *OFTEN)

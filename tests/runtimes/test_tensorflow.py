@@ -41,6 +41,15 @@ def test_another_signature_with_texts(predictor_for):
     }
 
 
+def test_a_request_can_name_the_default_where_the_settings_name_another(bucket, gateway):
+    bucket.put(under("m/1", saved_model(1)) | {"m/modelshelf.yaml": "method: shout"})
+    body = {"signature_name": "serving_default", "inputs": [1]}
+
+    reply = gateway("--models", bucket.uri).post("/v1/models/m:predict", body)
+
+    assert reply.json == {"outputs": [2]}
+
+
 def test_a_signature_that_is_not_there(predictor_for):
     with pytest.raises(InvalidModel, match="choose one of serving_default, shout"):
         predictor_for("whisper").load("m")

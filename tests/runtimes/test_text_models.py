@@ -88,6 +88,26 @@ def test_parameters_reach_a_pipeline(
         assert ask(folder.name, wrong)[0] == 400, wrong
 
 
+def test_a_parameter_with_a_wrong_value_is_refused_by_name(ask, models):
+    save_tiny_bert(models / "words", "BertForTokenClassification")
+    save_tiny_bert(models / "moods", "BertForSequenceClassification")
+    save_tiny_bert(models / "masks", "BertForMaskedLM")
+
+    for model, name, value in [
+        ("words", "aggregation_strategy", "bogus"),
+        ("words", "stride", -1),
+        ("moods", "function_to_apply", "bogus"),
+        ("moods", "max_length", -1),
+        ("moods", "top_k", "2"),
+        ("masks", "tokenizer_kwargs", {"chat_template": "{{ 1 }}"}),
+    ]:
+        status, error = ask(model, ["a [MASK]"], parameters={name: value})
+        assert (status, error.split()[0]) == (400, name)
+    nested = {"tokenizer_kwargs": {"truncation": True}}
+    own = own_pipeline("fill-mask", models / "masks")(["[MASK] " + LONG], **nested)
+    assert ask("masks", ["[MASK] " + LONG], parameters=nested) == close_to(own)
+
+
 def test_callers_with_other_truncations_do_not_get_each_others(ask, models):
     save_tiny_bert(folder := models / "shared", "BertForSequenceClassification")
     write(folder, {"modelshelf.yaml": "parameters: {truncation: true, top_k: 2}"})
@@ -99,7 +119,7 @@ def test_callers_with_other_truncations_do_not_get_each_others(ask, models):
         )
 
     expected = {n: own([LONG], truncation=True, top_k=2, max_length=n) for n in set(lengths)}
-    assert list(answers) == [expected[n] for n in lengths]
+    assert list(answers) == close_to([expected[n] for n in lengths])
 
 
 def test_a_task_in_the_settings(ask, models):
@@ -140,6 +160,10 @@ def test_an_embedder_gives_a_vector_for_each_text(served, ask, models, tmp_path)
         answers = list(threads.map(lambda part: ask("batched", part), [texts[:1], texts[1:]]))
     assert answers[0] + answers[1] == close_to(own.encode(texts))
     assert ask("embedder", [{"text": "a"}])[0] == ask("embedder", ["a"], method="save")[0] == 400
+    own.save(str(models / "borrower"), create_model_card=False)
+    elsewhere = json.dumps({"tokenizer_name_or_path": str(tmp_path)})
+    write(models / "borrower", {"sentence_bert_config.json": elsewhere})
+    assert "--trust-code" in ask("borrower", texts)[1]
 
 
 def test_a_cross_encoder_scores_pairs_and_ranks(served, ask, models, tmp_path):
@@ -175,6 +199,10 @@ def test_sequence_to_sequence(served, ask, models):
     answer = served.infer("t5", ("text", "BYTES", [2], TEXTS), parameters={"extra": options})
     assert arrays_in(answer)["generated_text"].tolist() == own
     assert json.loads(run("check", folder, "--json").stdout)["findings"] == []
+    sizes["task_specific_params"] = {"translation_en_to_de": {"prefix": "a "}}
+    save_tiny(models / "t5-xx", "T5ForConditionalGeneration", **sizes)
+    write(models / "t5-xx", {"modelshelf.yaml": "task: translation_en_to_xx"})
+    assert "choose among translation_en_to_de" in ask("t5-xx", TEXTS)[1]
 
 
 def test_question_answering(served, ask, models):
@@ -220,6 +248,10 @@ def test_an_image(served, ask, models):
 
     assert served.post("/predictions/vit", file.getvalue()).json == close_to(own(image))
     assert ask("vit", [{"b64": text}], parameters={"top_k": 1}) == close_to(own([image], top_k=1))
+    assert ask("vit", [{"image_bytes": {"b64": text}}]) == close_to(own([image]))
+    assert served.post("/predictions/vit", {"b64": text}).json == close_to(own(image))
+    for damaged in file.getvalue()[:-60], b"no image":
+        assert served.post("/predictions/vit", damaged).status == 400
     tensor = {"name": "image", "datatype": "BYTES", "shape": [1], "data": [text]}
     encoded = {"inputs": [tensor | {"parameters": {"content_type": "base64"}}]}
     [ranked] = arrays_in(served.post("/v2/models/vit/infer", encoded))["output-0"]
@@ -253,6 +285,7 @@ def test_sound(served, ask, models):
     assert ask("wav", samples.tolist()) == close_to(own)
     answer = arrays_in(served.infer("wav", ("sound", "FP32", [400], samples[0].tolist())))
     assert answer["score"].tolist() == close_to([label["score"] for label in own[0]])
+    assert ask("wav", [[0.5, 0.5]])[0] == 400
     assert "no path or address" in ask("wav", ["speech.wav"])[1]
 
 

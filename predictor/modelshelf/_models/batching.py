@@ -4,17 +4,17 @@ import json
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from modelshelf_sidecar.contract.errors import InvalidModel, ModelNotReady
+from modelshelf_sidecar.contract.errors import ModelNotReady
 
 from .._protocols.signature import Call
 from .._threads.fork import after_fork
 from .._threads.future import Future
 from .._threads.pool import ThreadPool
+from ..runtimes._base import run_batch
 from .cache import LoadedModel
 
 MAX_QUEUED = 2048  # for each model, or two batches if that is more
@@ -92,8 +92,8 @@ class Batcher:
 
     def _answer(self, loaded: LoadedModel, batch: list[_Item]) -> None:
         try:
-            outputs = loaded.runner._batch([item.input for item in batch], batch[0].call)
-            outputs = _one_each(outputs, len(batch), loaded.files.name)
+            inputs = [item.input for item in batch]
+            outputs = run_batch(loaded.runner, inputs, batch[0].call, loaded.files.name)
         except BaseException as error:
             if len(batch) == 1:
                 batch[0].future.fail(error)
@@ -114,17 +114,3 @@ def _key_of(call: Call) -> object:
         return call.method, json.dumps(call.parameters, sort_keys=True) if call.parameters else ""
     except (TypeError, ValueError):
         return id(call)
-
-
-def _one_each(outputs: Any, count: int, name: str) -> list[Any]:
-    if isinstance(outputs, Iterable) and not isinstance(outputs, str | bytes | Mapping):
-        answers = list(outputs)
-        if len(answers) == count:
-            return answers
-        given = f"{len(answers)} answers"
-    else:
-        given = f"a {type(outputs).__name__}"
-    raise InvalidModel(
-        f"{name!r} gave {given} for a batch of {count}: with batching, what loader= returns "
-        "is called with a list, and must return a list of the same length"
-    )

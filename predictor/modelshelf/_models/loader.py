@@ -131,7 +131,7 @@ class Loader:
     def _flaw_shown_by_example(self, loaded: LoadedModel) -> ModelShelfError | None:
         try:
             with _explained(loaded.files, "its example fails: "):
-                run_example(loaded.runner, is_batched=bool(loaded.description.batching))
+                run_example(loaded.runner, loaded.files.name, bool(loaded.description.batching))
         except ModelShelfError as error:
             return error
         return None

@@ -1,5 +1,6 @@
 """Makes an array of a given type from what a caller sent, or says why no value may change so."""
 
+import reprlib
 from contextlib import suppress
 from typing import Any
 
@@ -14,7 +15,7 @@ def cast(name: str, value: Any, spec: Spec) -> Any:
     """Among floats, None is a missing value, and so becomes NaN."""
     wanted = spec.dtype
     value = value.detach().cpu() if hasattr(value, "detach") else value
-    with suppress(ValueError, TypeError, OverflowError):
+    with suppress(ValueError, TypeError, OverflowError, RuntimeError):
         if wanted.kind == "O":  # As objects, since NumPy's texts lose a last NUL.
             convert = _bytes if spec.as_bytes else _text
             return numpy.vectorize(convert, [object])(numpy.asarray(value, object))
@@ -31,7 +32,9 @@ def cast(name: str, value: Any, spec: Spec) -> Any:
             if cast is array or _is_same(cast, array):
                 return cast
     holds = "texts" if wanted.kind == "O" else wanted
-    raise BadRequest(f"the input {name!r} takes {holds}, which cannot hold {value!r:.80}")
+    raise BadRequest(
+        f"the input {name!r} takes {holds}, which cannot hold {reprlib.repr(value):.80}"
+    )
 
 
 def dtype_named(name: str | None) -> Any:

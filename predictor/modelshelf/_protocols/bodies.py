@@ -50,8 +50,7 @@ def request_in(body: Any, keys: Collection[str]) -> Request:
     if not isinstance(body, dict) or len(found := body.keys() & keys) != 1:
         raise BadRequest(f"send a JSON object with either {' or '.join(map(json.dumps, keys))}")
     value = body[key := found.pop()]
-    signature = body.get("signature_name")
-    method = body.get("method") or (None if signature in ("", "serving_default") else signature)
+    method = body.get("method") or body.get("signature_name") or None
     parameters = body.get("parameters", body.get("params") if keys is MLFLOW_KEYS else None)
     return Request(_PAYLOADS[key](value), method, parameters)
 

@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, unquote_to_bytes
 
 from modelshelf_sidecar.contract.errors import BadRequest
 
-from .bodies import parse_json
+from .bodies import parse_body, parse_json
 
 MAX_FIELDS = 1000
 
@@ -38,6 +38,11 @@ class Field(NamedTuple):
             if isinstance(parsed := parse_json(self.content), list | dict):
                 return parsed
         return self._text_if_possible()
+
+    def as_files(self) -> Any:
+        """The bytes themselves, or those that JSON holds as {"b64": …}."""
+        is_json = self.content_type.endswith("json") or self.content.startswith((b'{"', b"[{"))
+        return parse_body(self.content) if is_json else self.content
 
     def _text_if_possible(self) -> str | bytes:
         with suppress(UnicodeDecodeError):

@@ -31,17 +31,10 @@ def model_input(signature: Signature, payload: Any) -> Any:
     if isinstance(payload, NamedTensors):
         payload = _from_tensors(signature, payload)
     elif isinstance(payload, Instances):
-        payload = payload.items
-        if signature.kind == "tensors" and are_records(payload):
-            payload = as_columns(payload)
-    if isinstance(payload, Table) and signature.kind != "table":
+        payload = _from_instances(signature, payload.items)
+    if isinstance(payload, Table):
         payload = _from_table(signature, payload)
-    if not signature.is_pipeline:
-        return payload
-    if isinstance(payload, list) and not payload:
-        raise BadRequest(f"the request has no {signature.kind}: send at least one")
-    items = flat_texts(payload)
-    return items if signature.kind == "texts" else _files_only(signature, items)
+    return _for_pipeline(signature, payload) if signature.is_pipeline else payload
 
 
 def position_in(name: str) -> int | None:
@@ -49,9 +42,21 @@ def position_in(name: str) -> int | None:
     return int(found[1]) if (found := _BY_POSITION.fullmatch(name)) else None
 
 
+def _from_instances(signature: Signature, items: list[Any]) -> Any:
+    if signature.kind != "tensors" or not are_records(items):
+        return items
+    columns = as_columns(items)
+    for number, record in enumerate(items, start=1):
+        if lacking := [name for name in columns if name not in record]:
+            raise BadRequest(f"instance {number} lacks {lacking[0]!r:.80}, which others have")
+    return columns
+
+
 def _from_tensors(signature: Signature, tensors: NamedTensors) -> Any:
     if not tensors.arrays:
         raise BadRequest("the request has no inputs: give at least one tensor")
+    if signature.kind != "table" and not tensors.are_columns:
+        _check_no_gaps(tensors)
     given = {
         name: _values(signature, array, tensors.content_types.get(name))
         for name, array in tensors.arrays.items()
@@ -64,19 +69,35 @@ def _from_tensors(signature: Signature, tensors: NamedTensors) -> Any:
         return given if len(given) > 1 else lone
     if signature.kind == "texts" and len(given) > 1:
         return Table(given)
-    if signature.takes_dict:
+    if signature.takes_dict or first in signature.columns:
         return given
-    if len(given) == 1 and (len(named) <= 1 or first not in named):
-        return lone
-    positions = {position_in(name): name for name in given}
-    if (
-        tensors.may_be_numbered
-        and None not in positions
-        and len(positions) == len(given)
-        and given.keys().isdisjoint(named)
-    ):
-        return tuple(given[name] for name in sorted(given, key=lambda n: position_in(n) or 0))
-    return given
+    if tensors.may_be_numbered and given.keys().isdisjoint(named) and (ordered := _numbered(given)):
+        return _by_position(signature, ordered)
+    return lone if len(given) == 1 and (len(named) <= 1 or first not in named) else given
+
+
+def _check_no_gaps(tensors: NamedTensors) -> None:
+    for name, array in tensors.arrays.items():
+        if array.dtype.kind == "O" and any(item is None for item in array.flat):
+            raise BadRequest(f"the tensor {name!r:.80} has a null, which only floats can hold")
+
+
+def _numbered(given: dict[str, Any]) -> dict[int, Any]:
+    """The tensors in order, if each has a number of its own."""
+    found = {n: value for name, value in given.items() if (n := position_in(name)) is not None}
+    return dict(sorted(found.items())) if len(found) == len(given) else {}
+
+
+def _by_position(signature: Signature, given: dict[int, Any]) -> Any:
+    """Where optional inputs are left out, the others must not move up in their place."""
+    positions, names = list(given), list(signature.inputs)
+    if signature.kind == "tensors" and positions[-1] >= len(given):
+        by_name = {names[n]: value for n, value in given.items() if n < len(names)}
+        if len(by_name) == len(given) and by_name.keys() >= set(signature.required):
+            return by_name
+        if positions[-1] - positions[0] >= len(given):
+            raise BadRequest(f"the inputs have the numbers {positions[:20]}: leave none out")
+    return tuple(given.values()) if len(given) > 1 else given[positions[0]]
 
 
 def _values(signature: Signature, array: Any, content_type: object) -> Any:
@@ -108,16 +129,25 @@ def _date(text: bytes) -> Any:
 
 
 def _from_table(signature: Signature, table: Table) -> Any:
-    columns = {name: flat_texts(values) for name, values in table.columns.items()}
-    if signature.is_pipeline:
-        if len(set(map(_length, columns.values()))) > 1:
-            raise BadRequest(f"{' and '.join(map(str, columns))} must have the same length")
-        return next(iter(columns.values())) if len(columns) == 1 else as_records(columns)
-    if signature.kind != "tensors":
+    if signature.kind == "table":
+        return table
+    if signature.kind == "tensors":
+        return _table_as_tensors(signature, table)
+    if not signature.is_pipeline:
         return frame_of(table)
-    if table.is_text:
-        columns = {name: _numbers_if_possible(values) for name, values in columns.items()}
-    if len(signature.inputs) > 1 or columns.keys() == signature.inputs.keys():
+    columns = {name: flat_texts(values) for name, values in table.columns.items()}
+    if len(set(map(_length, columns.values()))) > 1:
+        raise BadRequest(f"{' and '.join(map(str, columns))} must have the same length")
+    return next(iter(columns.values())) if len(columns) == 1 else as_records(columns)
+
+
+def _table_as_tensors(signature: Signature, table: Table) -> Any:
+    """A tensor for each column, or else one tensor with all of them."""
+    convert = _numbers_if_possible if table.is_text else flat_texts
+    columns = {name: convert(values) for name, values in table.columns.items()}
+    if signature.columns and 0 not in columns:
+        return columns
+    if len(signature.required) > 1 or columns.keys() <= signature.inputs.keys():
         return {name: values for name, values in columns.items() if name in signature.inputs}
     return [list(row) for row in zip(*columns.values(), strict=True)]
 
@@ -135,10 +165,19 @@ def _numbers_if_possible(texts: list[str]) -> list[Any]:
     return texts
 
 
+def _for_pipeline(signature: Signature, input: Any) -> Any:
+    if isinstance(input, list) and not input:
+        raise BadRequest(f"the request has no {signature.kind}: send at least one")
+    items = flat_texts(input)
+    return items if signature.kind == "texts" else _files_only(signature, items)
+
+
 def _files_only(signature: Signature, input: Any) -> Any:
     """A pipeline for images or sound takes a text for a path or an address, and would open it."""
     if signature.kind == "sounds" and (samples := _samples(input)) is not None:
         return samples
+    if isinstance(input, Mapping) and list(map(type, input.values())) == [bytes]:
+        [input] = input.values()  # as in {"image_bytes": {"b64": …}}
     if isinstance(input, list | tuple):
         return [_files_only(signature, item) for item in input]
     if isinstance(input, bytes) and signature.kind == "images":

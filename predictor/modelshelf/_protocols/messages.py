@@ -40,6 +40,10 @@ def for_callers(error: errors.ModelShelfError, name: str) -> str:
     return without_places(str(error))
 
 
+def model_failure(error: BaseException) -> str:
+    return without_places(f"the model failed with {type(error).__name__}: {error}")
+
+
 def without_places(message: str) -> str:
     return _PLACE.sub("…", message[:MAX_MESSAGE])
 

@@ -10,11 +10,12 @@ from .signature import Signature, Spec
 from .tensors import DATATYPES
 
 # These libraries have one error for all, so only its words can tell.
-_ONE_ERROR_FOR_ALL = ("torch.", "catboost", "lightgbm")
+_ONE_ERROR_FOR_ALL = ("torch.", "onnxruntime.", "catboost", "lightgbm")
 _ABOUT_THE_INPUT = re.compile(
     r"shape|dtype|dimension|size of tensor|size mismatch|argument|scalar type|out of range"
     r"|expected input|guard failed|missing value|bad value|invalid type|cannot convert"
-    r"|failed to enforce|invalid param|prediction.?type|invalid value|invalid input|tree.*(interval|range|index)",
+    r"|failed to enforce|invalid param|prediction.?type|invalid value|invalid input|input size"
+    r"|tree.*(interval|range|index)",
     re.IGNORECASE,
 )
 # A table has been held to the model's columns before the call, so if they do not fit, its steps
@@ -65,6 +66,8 @@ def _about_the_input(signature: Signature, error: Exception) -> str | None:
     lines = str(error).strip()
     cause = lines.rpartition("\n")[2] if "TorchScript" in lines else lines  # Its code comes first.
     modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
+    if signature.kind == "images" and any(module.startswith("PIL.") for module in modules):
+        return f"the image cannot be read: {cause}"
     is_theirs = any(module.startswith(_ONE_ERROR_FOR_ALL) for module in modules)
     is_theirs |= any(kind.__name__ == "MlflowException" for kind in type(error).__mro__)
     return cause if is_theirs and _ABOUT_THE_INPUT.search(cause) else None

@@ -49,9 +49,11 @@ def as_json(signature: Signature, output: Any, rows: int | None) -> Any:
 
 def as_tensors(signature: Signature, output: Any, asked: Sequence[str]) -> dict[str, Any]:
     """The outputs that were asked for, or else all."""
+    if name := _lone_name(signature):
+        output = {name: output}
+    elif _is_a_matrix(signature, output, asked):
+        output = output.to_numpy()
     named, parts = _parts(output)
-    if len(parts) == 1 and (name := _lone_name(signature)):
-        named, parts = {name: parts[0]}, []
     named = named or {f"output-{index}": part for index, part in enumerate(parts)}
     chosen = {}
     for name in asked or named:
@@ -85,6 +87,13 @@ def as_tensors_of_method(method: str, output: Any) -> dict[str, Any]:
 def _lone_name(signature: Signature) -> str:
     is_named = signature.names_outputs and len(signature.outputs) == 1
     return next(iter(signature.outputs)) if is_named else ""
+
+
+def _is_a_matrix(signature: Signature, output: Any, asked: Sequence[str]) -> bool:
+    """A loader's frame of numbers is one tensor, unless its columns are asked for."""
+    if signature.kind != "other" or signature.outputs or not _is_frame(output):
+        return False
+    return output.to_numpy().dtype.kind != "O" and set(map(str, output)).isdisjoint(asked)
 
 
 def _parts(output: Any) -> tuple[dict[str, Any], list[Any]]:

@@ -1,6 +1,7 @@
 """What a loaded model takes and gives. It is plain data, so it needs no ML library."""
 
 from collections.abc import Iterable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -9,6 +10,8 @@ from modelshelf_sidecar.contract.errors import BadRequest
 # What a model takes: named tensors, the rows of a table, texts, image or sound files, a request
 # as a TorchServe handler does, or something that only its author knows.
 Kind = Literal["tensors", "table", "texts", "images", "sounds", "handler", "other"]
+
+DEFAULT_SIGNATURE = "serving_default"  # TensorFlow Serving's clients name it to any model.
 
 
 class Spec(NamedTuple):
@@ -46,6 +49,7 @@ class Signature:
     # Only these can be called, whatever other attributes the model has.
     methods: Mapping[str | None, Method] = field(default_factory=lambda: {None: Method()})
     usual: Call = Call()  # noqa: RUF009 (as the model's settings have it)
+    columns: tuple[str, ...] = ()  # those of its one tensor, if its settings name them
     names_outputs: bool = False  # A lone output has the name in `outputs`, and not `output-0`.
     takes_dict: bool = False  # Even a lone tensor must keep its name.
     allows_tags: bool = True  # A request's parameters that it does not know are not meant for it.
@@ -60,6 +64,10 @@ class Signature:
         return self.kind in ("texts", "images", "sounds")
 
     @property
+    def required(self) -> list[str]:
+        return [name for name, spec in self.inputs.items() if spec.is_required]
+
+    @property
     def method_names(self) -> list[str]:
         return [name for name in self.methods if name]
 
@@ -72,7 +80,7 @@ class Signature:
 
     def call(self, method: object = None, parameters: object = None) -> Call:
         """Fills in the model's defaults, and refuses what it does not know."""
-        if method is None and parameters is None:
+        if method is None and parameters is None and not self.usual.parameters:
             return self.usual
         name = self._method(method)
         given, known = _mapping(parameters), self.methods[name].parameters
@@ -81,7 +89,8 @@ class Signature:
                 f"the model has no parameter {unknown[0]!r:.80}: "
                 f"it takes {', '.join(sorted(known or ())) or 'none'}"
             )
-        return Call(name, self.known(name, self.usual.parameters) | given)
+        # A copy, since a library may change a list or a dict that it is given.
+        return Call(name, deepcopy(self.known(name, self.usual.parameters)) | given)
 
     def known(self, method: object, parameters: Mapping[str, Any]) -> dict[str, Any]:
         """Those of the parameters that the method takes."""
@@ -98,10 +107,10 @@ class Signature:
         return {key: value for key, value in _mapping(given).items() if _is_among(key, meant)}
 
     def _method(self, name: object) -> str | None:
-        if name is None:
-            return self.usual.method
         if isinstance(name, str) and name in self.methods:
             return name
+        if name in (None, DEFAULT_SIGNATURE):
+            return self.usual.method
         raise BadRequest(
             f"the model has no method {name!r:.80}: "
             f"it has {', '.join(self.method_names) or 'none to choose from'}"

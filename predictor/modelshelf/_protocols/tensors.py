@@ -4,6 +4,7 @@ import json
 import math
 import struct
 from collections.abc import Container, Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 from typing import Annotated, Any
 
@@ -120,10 +121,12 @@ def _with_gaps(name: str, data: Any, spec: Spec) -> Any:
     try:
         return cast(name, data, spec)
     except BadRequest:
-        array = numpy.array(data, object)
-        is_given = numpy.not_equal(array, None)
-        array[is_given] = cast(name, array[is_given].tolist(), spec).tolist()
-        return array
+        with suppress(ValueError, RuntimeError):  # It is nested deeper than NumPy goes.
+            array = numpy.array(data, object)
+            is_given = numpy.not_equal(array, None)
+            array[is_given] = cast(name, array[is_given].tolist(), spec).tolist()
+            return array
+        raise
 
 
 def _listed(name: str, array: Any) -> Any:

@@ -8,20 +8,17 @@ from modelshelf_sidecar.contract.errors import ModelShelfError
 from modelshelf_sidecar.shared.http_server.router import ErrorAnswer, answer_for
 from modelshelf_sidecar.shared.text import one_line
 
-from .._protocols.messages import MAX_MESSAGE, for_callers, with_flags, without_places
+from .._protocols.messages import MAX_MESSAGE, for_callers, model_failure, with_flags
 from ._routes import json_response
 
 log = logging.getLogger("modelshelf")
 
 
 def error_response(request: web.BaseRequest, name: str, error: BaseException) -> web.Response:
-    kind = type(error).__name__
-    if (
-        answer := answer_for(error)
-    ) is None:  # The model raised it, and its author needs the place.
+    answer = answer_for(error)
+    if answer is None:  # The model raised it, and its author needs the place.
         log.exception("failed on %s %r", request.method, request.path)
-        message = without_places(f"the model failed with {kind}: {error}")
-        answer = ErrorAnswer(500, ModelShelfError.code, message, {})
+        answer = ErrorAnswer(500, ModelShelfError.code, model_failure(error), {})
     elif isinstance(error, ModelShelfError):
         message = for_callers(error, name)
         # Anyone can ask for any number of unknown names, and the sidecar logs those within limits.
@@ -31,7 +28,7 @@ def error_response(request: web.BaseRequest, name: str, error: BaseException) ->
     message = with_flags(answer.message)[:MAX_MESSAGE]
     body: dict[str, object] = {"error": message}
     if (path := request.rel_url.raw_path).startswith("/predictions/"):  # as TorchServe has it
-        body = {"code": answer.status, "type": kind, "message": message}
+        body = {"code": answer.status, "type": type(error).__name__, "message": message}
     elif path.startswith("/invocations"):  # as MLflow has it
         body |= {"error_code": answer.code.upper(), "message": message}
     response = json_response(body, answer.status)

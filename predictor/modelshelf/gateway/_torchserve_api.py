@@ -24,7 +24,7 @@ async def predict(request: GatewayRequest) -> web.Response:
     async with request.hold() as model:
         signature = model.description.signature
         input = sent if signature.kind == "handler" else _input(signature, sent)
-        answer = await run(model, input, signature.usual, in_rows=False)
+        answer = await run(model, input, signature.call(), in_rows=False)
     output, headers, status = answer if isinstance(answer, HttpAnswer) else (answer, {}, 200)
     if isinstance(output, str):
         response = web.Response(text=output)
@@ -54,9 +54,7 @@ def _input(signature: Signature, sent: HttpRequest) -> Any:
     """A form's one field is the input, and several are inputs by name."""
     takes_files = signature.kind in ("images", "sounds")
     values = {
-        name: field.content
-        if takes_files and "json" not in field.content_type
-        else field.for_model()
+        name: field.as_files() if takes_files else field.for_model()
         for name, field in sent.fields().items()
     }
     return model_input(signature, values if len(values) > 1 else next(iter(values.values())))

@@ -33,5 +33,5 @@ def load(
     check_encodable(path)
     model = open_model(Path(path), options)
     if options.opened is not None:
-        options.opened.append(model)
+        options.opened[model] = Path(path).resolve()
     return model._exposed

@@ -1,7 +1,7 @@
 """What the runtimes give: a model that can be called, and a description of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -49,7 +49,7 @@ class RuntimeModel(ABC):
     _may_batch = True
 
     def __call__(self, input: Any) -> Any:
-        return self._predict(input, self._signature.usual)
+        return self._predict(input, self._signature.call())
 
     @abstractmethod
     def _predict(self, input: Any, call: Call) -> Any: ...
@@ -89,3 +89,19 @@ class RuntimeModel(ABC):
         if name == "model":  # It is not set yet, as during a copy.
             raise AttributeError(name)
         return getattr(self.model, name)
+
+
+def run_batch(model: RuntimeModel, items: list[Any], call: Call, name: str) -> list[Any]:
+    """One answer for each item, which a loader's function may fail to give."""
+    outputs = model._batch(items, call)
+    if isinstance(outputs, Iterable) and not isinstance(outputs, str | bytes | Mapping):
+        answers = list(outputs)
+        if len(answers) == len(items):
+            return answers
+        given = f"{len(answers)} answers"
+    else:
+        given = f"a {type(outputs).__name__}"
+    raise InvalidModel(
+        f"{name!r} gave {given} for a batch of {len(items)}: with batching, what loader= returns "
+        "is called with a list, and must return a list of the same length"
+    )

@@ -4,10 +4,10 @@ from typing import Any
 
 from .._protocols.bodies import MLFLOW_KEYS, request_in, with_bytes
 from .._protocols.payloads import Instances, Request, Table
-from ._base import RuntimeModel
+from ._base import RuntimeModel, run_batch
 
 
-def run_example(model: RuntimeModel, is_batched: bool) -> None:
+def run_example(model: RuntimeModel, name: str, is_batched: bool) -> None:
     """The example is an input, or a whole request as `:predict` or `/invocations` takes it."""
     if model._settings.example is None:
         return
@@ -20,7 +20,7 @@ def run_example(model: RuntimeModel, is_batched: bool) -> None:
         input = model_input(signature, input)
     call = signature.call(request.method, request.parameters)
     if is_batched and signature.kind == "other":
-        model._batch(input if is_request and isinstance(input, list) else [input], call)
+        run_batch(model, input if is_request and isinstance(input, list) else [input], call, name)
     else:
         model._predict(input, call)
 

@@ -18,6 +18,7 @@ from ._hugging_face.load_lock import guard_from_pretrained
 from ._options import Options, inherited
 
 _TABLE_LIBRARIES = ("sklearn.", "xgboost.", "lightgbm.", "catboost.")
+_KEYS_FOR_CALLS = ("method", "parameters", "example", "max_batch_size", "max_batch_delay")
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
@@ -26,27 +27,28 @@ def run_loader(
 ) -> RuntimeModel:
     """`settings` are those of modelshelf.yaml."""
     guard_from_pretrained()
-    opened: list[RuntimeModel] = []
+    opened: dict[RuntimeModel, Path] = {}
     token = inherited.set(replace(options, opened=opened))
     try:
         loaded = loader(path)
     finally:
         inherited.reset(token)
-    if (model := next((model for model in opened if model._exposed is loaded), None)) is not None:
-        if model._settings.example is None:  # It may have been loaded from one of the files.
-            model._settings = replace(model._settings, example=settings.example)
-        return model
-    model = _adapted(loaded, settings.method)
-    if opened:  # The method and the parameters were for the model that it wraps.
+    if path.resolve() in opened.values():  # The model that it opened has taken these.
         settings = replace(settings, method=None, parameters={})
-    if model is not loaded:
-        model._configure(settings)
+    model = next((model for model in opened if model._exposed is loaded), None)
+    if model is None and isinstance(loaded, RuntimeModel):
+        return loaded  # Other models may share it.
+    if model is None:
+        model = _adapted(loaded, settings.method if options.trust_code else None)
+    given = {key: getattr(settings, key) for key in _KEYS_FOR_CALLS}
+    model._configure(
+        replace(model._settings, **{k: v for k, v in given.items() if v not in (None, {})})
+    )
     return model
 
 
 def _adapted(loaded: Any, method: str | None) -> RuntimeModel:
-    if isinstance(loaded, RuntimeModel):
-        return loaded
+    """`method` is one to offer besides the prediction methods."""
     # If transformers has not been imported, nothing can be one of its pipelines.
     if isinstance(loaded, getattr(sys.modules.get("transformers.pipelines.base"), "Pipeline", ())):
         from ._hugging_face.pipeline import PipelineModel
@@ -101,5 +103,12 @@ def _parameters_of(function: Any) -> frozenset[str] | None:
         if first.kind is not first.VAR_POSITIONAL and any(p.kind is p.VAR_KEYWORD for p in others):
             return None
         bound = function.keywords if isinstance(function, partial) else ()
-        return frozenset(p.name for p in others if p.kind in _BY_NAME and p.name not in bound)
+        return frozenset(p.name for p in others if _is_for_callers(p) and p.name not in bound)
     return frozenset()
+
+
+def _is_for_callers(argument: inspect.Parameter) -> bool:
+    """Not so in `lambda input, model=model: …`, whose default is no value that JSON has."""
+    usual = argument.default
+    is_plain = isinstance(usual, str | int | float | list | tuple | dict | None)
+    return argument.kind in _BY_NAME and (is_plain or usual is argument.empty)

@@ -28,7 +28,7 @@ class Options:
     module: Any = None
     method: str | None = None  # one to offer besides the model's prediction methods
     lease: Lease | None = None  # on the files that a predictor is loading
-    opened: list[Any] | None = None  # In a loader, it collects what `runtimes.load` has loaded.
+    opened: dict[Any, Path] | None = None  # In a loader: what `runtimes.load` gave, and from where
     is_in_own_loader: bool = False
     # A predictor's model serves on while a local file is overwritten, until it is swapped.
     must_outlast_overwrite: bool = False

@@ -4,11 +4,13 @@ import math
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy
 
 from modelshelf_sidecar.contract.errors import BadRequest, InvalidModel
+from modelshelf_sidecar.model_settings.record import ModelSettings
 
 from .._protocols.arrays import cast
 from .._protocols.payloads import Rows
@@ -36,16 +38,32 @@ class TensorModel(RuntimeModel):
     @abstractmethod
     def _rank(self, key: str | int, call: Call) -> int | None: ...
 
+    def _configure(self, settings: ModelSettings) -> None:
+        super()._configure(settings)
+        columns = [field.name for field in settings.inputs if field.name and field.shape is None]
+        if len(required := self._signature.required) <= 1 and columns != required:
+            self._signature = replace(self._signature, columns=tuple(columns))
+
     def _predict(self, input: Any, call: Call) -> Any:
-        return self._run(self._tensors(input, call), call)
+        return self._run(self._tensors(self._joined(input), call), call)
+
+    def _joined(self, input: Any) -> Any:
+        """Named columns as the model's one tensor, in the order that it was trained on."""
+        columns = self._signature.columns
+        tensors = self._signature.inputs.keys() - columns
+        if not (columns and hasattr(input, "keys")) or any(name in input for name in tensors):
+            return input
+        if missing := [name for name in columns if name not in input]:
+            raise BadRequest(f"the column {missing[0]!r} is missing: it takes {list(columns)}")
+        values = [numpy.asarray(input[name], object) for name in columns]
+        return numpy.stack([v.ravel() if v.ndim else v for v in values], axis=-1).tolist()
 
     def _batch(self, items: list[Any], call: Call) -> list[Any]:
         groups: defaultdict[tuple[bool, object], dict[int, Tensors]] = defaultdict(dict)
         for index, item in enumerate(items):
             in_rows = isinstance(item, Rows)
-            tensors = self._tensors(item.input if in_rows else item, call)
-            form = tuple((key, type(t), t.shape, t.dtype) for key, t in tensors.items())
-            groups[in_rows, form][index] = tensors
+            tensors = self._tensors(self._joined(item.input if in_rows else item), call)
+            groups[in_rows, tuple(map(_form, tensors.items()))][index] = tensors
         answers: dict[int, Any] = {}
         for (in_rows, _), group in groups.items():
             outputs = self._run_alike([*group.values()], in_rows, call)
@@ -53,11 +71,10 @@ class TensorModel(RuntimeModel):
         return [answers[index] for index in range(len(items))]
 
     def _run_alike(self, items: list[Tensors], in_rows: bool, call: Call) -> list[Any]:
-        are_rows = in_rows or all(
-            tensor.ndim == self._rank(key, call) for key, tensor in items[0].items()
-        )
-        if are_rows and len(items) == 1:
-            return [self._run(items[0], call)]
+        keys = _to_stack(items[0])
+        are_rows = in_rows or all(items[0][key].ndim == self._rank(key, call) for key in keys)
+        if not keys or (are_rows and len(items) == 1):
+            return [self._run(item, call) for item in items]
         if len(items) > 1 and not self._has_split_one:
             # An output may have a batch's length by chance, but not the lengths of two batches.
             self._run_stacked(items[:1], are_rows, call)
@@ -65,12 +82,13 @@ class TensorModel(RuntimeModel):
         return self._run_stacked(items, are_rows, call)
 
     def _run_stacked(self, items: list[Tensors], are_rows: bool, call: Call) -> list[Any]:
-        batch = {key: self._stack([item[key] for item in items]) for key in items[0]}
+        first = items[0]
+        batch = {key: self._stack([item[key] for item in items]) for key in _to_stack(first)}
         if not are_rows:
-            return self._split(self._run(batch, call), (len(items),))
-        rows = len(next(iter(items[0].values())))
+            return self._split(self._run(first | batch, call), (len(items),))
+        rows = len(first[next(iter(batch))])
         flat = {key: tensor.reshape(-1, *tensor.shape[2:]) for key, tensor in batch.items()}
-        return self._split(self._run(flat, call), (len(items), rows))
+        return self._split(self._run(first | flat, call), (len(items), rows))
 
     def _split(self, output: Any, shape: tuple[int, ...]) -> list[Any]:
         """Each caller's part of an output. `shape` is the callers, and the rows of each if any."""
@@ -115,12 +133,12 @@ class SpecifiedModel(TensorModel):
 
     def _tensors(self, input: Any, call: Call) -> Tensors:
         specs = self._inputs_of(call)
-        if len(specs) > 1 and hasattr(input, "iloc"):  # a frame, with a column for each input
+        required = {name for name, spec in specs.items() if spec.is_required}
+        if len(required) > 1 and hasattr(input, "iloc"):  # a frame, with a column for each input
             input = {name: input[name].to_numpy() for name in specs if name in input}
         given, names = by_name_or_position(input), list(specs)
         if given.keys() == set(range(len(given))) and len(given) <= len(names):
             given = dict(zip(names, given.values(), strict=False))
-        required = {name for name in names if specs[name].is_required}
         if not required <= given.keys() <= set(names):
             raise BadRequest(f"the model takes a dict of {names}, and was given {list(given)}")
         return {
@@ -152,6 +170,18 @@ def by_name_or_position(input: Any) -> Tensors:
     if isinstance(input, tuple) and not any(isinstance(part, int | float) for part in input):
         return dict(enumerate(input))
     return {0: input}
+
+
+def _to_stack(tensors: Tensors) -> list[Any]:
+    return [key for key, value in tensors.items() if hasattr(value, "shape")]
+
+
+def _form(entry: tuple[Any, Any]) -> object:
+    """Equal for inputs that can share a batch: tensors that stack, and the same other values."""
+    key, value = entry
+    if hasattr(value, "shape"):
+        return key, type(value), value.shape, value.dtype
+    return key, repr(value) if isinstance(value, str | int | float | None) else id(value)
 
 
 def _is_row(value: Any) -> bool:

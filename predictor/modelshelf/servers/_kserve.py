@@ -16,7 +16,7 @@ from modelshelf_sidecar.contract import errors
 from .._inference import answer_in_json, answer_in_tensors
 from .._models.host import ModelHandle, ModelHost
 from .._protocols.bodies import PREDICT_KEYS, request_in, with_bytes
-from .._protocols.messages import for_callers
+from .._protocols.messages import for_callers, model_failure
 from .._protocols.payloads import NamedTensors, Request
 from ..predictor import Predictor, host_of
 
@@ -84,19 +84,28 @@ class _OnDemand(InferenceModel):  # type: ignore[misc]
                     return answer
                 if verb != InferenceVerb.PREDICT:
                     raise NotImplementedError("only a kserve.Model of your own can explain")
-                if isinstance(body, kserve.InferRequest):
-                    return await _infer(model, self.name, body), {}
-                return {"predictions": await answer_in_json(model, _request(model, body))}, {}
+                return await _answer(model, self.name, body), {}
+
+
+async def _answer(model: ModelHandle, name: str, body: Any) -> Any:
+    try:
+        if isinstance(body, kserve.InferRequest):
+            return await _infer(model, name, body)
+        return {"predictions": await answer_in_json(model, _request(model, body))}
+    except Exception as error:
+        is_kserves = type(error).__module__ == kserve_errors.__name__  # A loader may raise those.
+        if is_kserves or isinstance(error, errors.ModelShelfError | NotImplementedError):
+            raise
+        raise kserve_errors.InferenceError(model_failure(error)) from error
 
 
 def _request(model: ModelHandle, body: Any) -> Request:
     """A loader's function gets the JSON as KServe gives it, and as one item of a batch."""
     if model.description.signature.kind not in ("other", "handler"):
         return request_in(with_bytes(body), PREDICT_KEYS)
-    if isinstance(body, dict) and "instances" in body:
-        body = {key: body[key] for key in body if key != "instances"} | {
-            "inputs": body["instances"]
-        }
+    if isinstance(body, dict) and not body.keys().isdisjoint(PREDICT_KEYS):
+        call = {key: body.get(key) for key in ("method", "parameters")}
+        body = call | {"inputs": body.get("instances", body.get("inputs"))}
     return request_in(body, PREDICT_KEYS)
 
 
@@ -124,7 +133,10 @@ async def _infer(model: ModelHandle, name: str, request: Any) -> Any:
 
 def _array(tensor: Any) -> Any:
     """Texts as bytes, as the gateway reads them."""
-    array = tensor.as_numpy()
+    try:
+        array = tensor.as_numpy()
+    except (ValueError, TypeError, OverflowError) as error:
+        raise errors.BadRequest(f"the tensor {tensor.name!r:.80} cannot be read: {error}") from None
     if tensor.datatype != "BYTES":
         return array
     items = (item.encode() if isinstance(item, str) else item for item in array.flat)

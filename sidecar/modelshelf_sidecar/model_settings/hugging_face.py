@@ -1,6 +1,7 @@
 """config.json and modules.json, as transformers and sentence-transformers save them."""
 
 import posixpath
+import re
 from typing import Any
 
 from .. import formats
@@ -12,6 +13,9 @@ EMBEDDING, RANKING = "sentence-similarity", "text-ranking"  # the Hub's names fo
 
 _OWN_CONFIG = "config_sentence_transformers.json"
 _CROSS_ENCODER_KEYS = {"sentence_transformers", "sbert_ce_default_activation_function"}
+_MODULE_CONFIG = re.compile(r"(.*/)?sentence_[\w-]+_config\.json")
+# They go to from_pretrained as they are, where they can name other files and turn its checks off.
+_LOADING_KEYS = re.compile(r"tokenizer_name_or_path|(model|tokenizer|processor|config)_(kw)?args")
 
 
 def read(files: ModelFiles, format: str, task: str | None, is_detected: bool) -> Given:
@@ -24,18 +28,17 @@ def read(files: ModelFiles, format: str, task: str | None, is_detected: bool) ->
         is_theirs = task in (None, EMBEDDING, RANKING)
         format = "sentence-transformers" if is_theirs else "transformers"
     if format == "transformers":
-        folders, own_classes = [""], []
+        folders, needs_trust = [""], []
     else:
         if saved_as not in (None, "SentenceTransformer", "CrossEncoder"):
             raise NeedsSetup(f"there is no built-in runtime for a {saved_as}: give a loader=")
         task = task or (RANKING if is_ranker else EMBEDDING)
         folders = ["", *(files.find(m["path"], "modules.json") for m in modules if _has(files, m))]
-        own_classes = [m["type"] for m in modules if not _is_built_in(m["type"])]
-    runs_code = None
-    if own_classes:
-        runs_code = f"its module {own_classes[0]}"
-    elif any(_has_only_pickled_weights(files.inside(folder)) for folder in folders):
-        runs_code = "the pickle of its weights"
+        needs_trust = [f"its module {m['type']}" for m in modules if not _is_built_in(m["type"])]
+        needs_trust += _loading_arguments(files)
+    if any(_has_only_pickled_weights(files.inside(folder)) for folder in folders):
+        needs_trust.append("the pickle of its weights")
+    runs_code = next(iter(needs_trust), None)
     return {"format": format, "task": task, "config": config, "runs_code": runs_code}
 
 
@@ -54,6 +57,15 @@ def _modules(files: ModelFiles) -> list[dict[str, str]]:
     if outside:
         raise InvalidModel("its modules.json names a folder outside the model: save it again")
     return listed
+
+
+def _loading_arguments(files: ModelFiles) -> list[str]:
+    return [
+        f"the {key} in its {path}"
+        for path in filter(_MODULE_CONFIG.fullmatch, sorted(files.paths))
+        for key, value in _mapping(files, path).items()
+        if value and _LOADING_KEYS.fullmatch(key)
+    ]
 
 
 def _has(files: ModelFiles, module: dict[str, str]) -> bool:

@@ -40,9 +40,8 @@ class ModelSettings:
     # What only detection and the files of other tools say.
     inputs: tuple[Field, ...] = ()
     outputs: tuple[Field, ...] = ()
-    declared_parameters: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # MLflow ignores unknown ones.
+    # Defaults like `parameters`, but those that the model lacks are ignored, as MLflow does.
+    declared_parameters: Mapping[str, Any] = field(default_factory=dict)
     is_plain_catboost: bool = False  # It was neither a classifier nor a regressor.
     takes_frames: bool = False
     code_folders: tuple[str, ...] = ()  # They hold modules that the model imports.

@@ -21,6 +21,8 @@ class Own(kserve.Model):
 def load(path):
     if (word := (path / "w").read_text()) == "own":
         return Own(word)
+    if word == "fails":
+        return lambda _: (path / "no such file").read_text()
     return lambda rows, number=int(word): numpy.asarray(rows) + number
 
 

@@ -55,6 +55,7 @@ class PipelineModel(RuntimeModel):
         return self.model
 
     def _predict(self, input: Any, call: Call) -> Any:
+        parameters.check(call.parameters)
         if self._task == "text-classification" and _are_pairs(input):
             input = [{"text": text, "text_pair": pair} for text, pair in input]
         with self._lock:

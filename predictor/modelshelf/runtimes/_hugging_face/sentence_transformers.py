@@ -17,6 +17,7 @@ from ..._protocols.signature import Call, Method, Signature, Spec
 from ..._threads.locks import ForkSafeLock
 from .._base import RuntimeModel
 from .._options import Options
+from . import parameters
 from .load_lock import guard_from_pretrained
 from .pipeline import TEXTS
 from .transformers import copy_out_of_files
@@ -47,6 +48,7 @@ class _TextModel(RuntimeModel):
         self.model, self._lock = model, ForkSafeLock()  # Its tokenizer keeps state between calls.
 
     def _run(self, method: str, *inputs: Any, call: Call) -> Any:
+        parameters.check(call.parameters)
         with self._lock:
             return getattr(self.model, method)(*inputs, show_progress_bar=False, **call.parameters)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from modelshelf_sidecar.contract.errors import BadRequest
+from modelshelf_sidecar.contract.errors import BadRequest, InvalidModel
 
 from ..._protocols.signature import Call, Method, Signature
 from ..._threads.locks import ForkSafeLock
@@ -22,7 +22,11 @@ class Seq2SeqModel(RuntimeModel):
         self.model, self.tokenizer, self._lock = model, tokenizer, ForkSafeLock()
         # T5 has a prefix and defaults for each of its tasks.
         tasks = getattr(model.config, "task_specific_params", None) or {}
-        self._defaults = dict(tasks.get(task.replace("-", "_"), {}))
+        languages = [name for name in tasks if name.startswith("translation_")]
+        task = task.replace("-", "_")
+        if languages and task.startswith("translation_") and task not in languages:
+            raise InvalidModel(f"it has no task {task}: choose among {', '.join(languages)}")
+        self._defaults = dict(tasks.get(task, {}))
         known = parameters.GENERATION | {"truncation", "prefix", *_DECODING}
         outputs = {"generated_text": TEXTS}
         self._signature = Signature(
@@ -30,6 +34,7 @@ class Seq2SeqModel(RuntimeModel):
         )
 
     def _predict(self, input: Any, call: Call) -> Any:
+        parameters.check(call.parameters)
         texts = [input] if isinstance(input, str) else input
         if not (isinstance(texts, list | tuple) and all(isinstance(t, str) for t in texts)):
             raise BadRequest("the model takes a text, or a list of texts")

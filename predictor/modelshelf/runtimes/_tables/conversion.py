@@ -20,7 +20,7 @@ _NUMBER = re.compile(r"[-+.\d][-+.\deE]*|")
 
 
 def guesses_for(form: TableForm, input: Any) -> Iterator[Any]:
-    """The tables to try in turn. There are several only where the model does not say what it takes."""
+    """The tables to try in turn: several only where the model does not say what it takes."""
     if form.is_guess and not form.columns and are_records(input):
         yield input
     yield table_for(form, input)

@@ -89,7 +89,7 @@ def _categories(booster: Any) -> dict[int, list[Any]] | None:
 
     def fits(column: int, values: list[Any]) -> bool:
         if column not in marked:
-            return seen[column] == f"[0:{len(values) - 1}]"
+            return str(seen[column]) == f"[0:{len(values) - 1}]"
         return all(int(code) < len(values) for code in re.findall(r"\d+", seen[column]))
 
     def places(columns: list[int], lists: list[list[Any]]) -> list[int | None]:

@@ -68,6 +68,8 @@ class TorchModel(TensorModel):
         dtype = self._types[key][1] if key in self._types else None
         if value.dtype.kind == "f" and not (dtype and dtype.is_floating_point):
             dtype = self._float  # Never floats to whole numbers, which would hide a mistake.
+        elif dtype and not (dtype.is_floating_point or dtype.is_complex):
+            value = cast(str(key), value, Spec(numpy_type(dtype), None))  # torch would wrap around.
         # A copy, as the model may write to its input and torch takes no negative strides.
         return torch.from_numpy(value.copy()).to(self._device, dtype)
 

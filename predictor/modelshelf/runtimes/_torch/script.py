@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -19,7 +19,13 @@ from .._tensors import Tensors, by_name_or_position
 from .model import TorchModel, numpy_type
 
 _SCALARS = {"int": "int64", "float": "float64", "bool": "bool", "str": "object"}
+_TENSORS = ("Tensor", "Optional[Tensor]")
 _OF_TENSORS = re.compile(r"(List|Tuple)\[Tensor.*")
+
+
+class _Argument(NamedTuple):
+    kind: str  # as TorchScript writes it, such as List[Tensor]
+    is_required: bool
 
 
 class ScriptModel(TorchModel):
@@ -27,62 +33,64 @@ class ScriptModel(TorchModel):
         super().__init__(module, options)
         names = [name for name in module._c._method_names() if not name.startswith("_")]
         self._arguments = {name: _arguments_of(getattr(module, name)) for name in names}
-        self._arguments[None] = usual = self._arguments.get("forward", {})
-        usual = self._arguments.get(settings.method, usual)
-        kinds = [kind for kind, _ in usual.values()]
-        takes_dict = len(kinds) == 1 and kinds[0].startswith("Dict[")
+        self._arguments[None] = self._arguments.get("forward", {})
+        usual = self._arguments.get(settings.method, self._arguments[None])
+        takes_dict = [argument.kind[:5] for argument in usual.values()] == ["Dict["]
         self._may_batch = all(
-            kind == "Tensor" for a in self._arguments.values() for kind, _ in a.values()
+            kind in _TENSORS for kind, is_required in usual.values() if is_required
         )
-        self._declared = [field.name for field in settings.inputs if field.name]
-        for position, field in enumerate(settings.inputs):
+        declared = [field for field in settings.inputs if field.shape is not None]
+        self._declared = [field.name for field in declared]
+        for position, field in enumerate(declared):
             if isinstance(dtype := getattr(torch, str(field.dtype), None), torch.dtype):
-                for key in {field.name, self._argument_for(field.name or position, usual)}:
+                for key in {field.name, self._name_of(field.name or position, usual)}:
                     self._types[key] = None, dtype
-        inputs = {n: self._guessed(*argument) for n, argument in usual.items() if not takes_dict}
+        inputs = {name: self._guessed(argument) for name, argument in usual.items()}
         self._signature = replace(
             self._signature,
-            inputs=_specs(settings.inputs) or inputs,
+            inputs=_specs(settings.inputs) or ({} if takes_dict else inputs),
             outputs=_specs(settings.outputs) or self._outputs_of(module, settings.method),
             methods={**self._signature.methods, **dict.fromkeys(self._arguments, Method())},
             takes_dict=takes_dict,
         )
 
-    def _predict(self, input: Any, call: Call) -> Any:
-        return self._run(by_name_or_position(input), call)
-
-    def _run(self, tensors: Tensors, call: Call) -> Any:
+    def _tensors(self, input: Any, call: Call) -> Tensors:
+        """The values of the method's arguments, by their names."""
         if (arguments := self._arguments.get(call.method)) is None:
-            return super()._run(self._tensors(tensors, call), call)
-        kinds = [kind for kind, _ in arguments.values()]
-        if len(kinds) == 1 and kinds[0] != "Tensor" and not tensors.keys() <= {0, *arguments}:
-            # The tensors of the request are the parts of its one argument.
-            tensors = {0: tensors if kinds[0].startswith("Dict[") else list(tensors.values())}
+            return super()._tensors(input, call)
+        given, kinds = by_name_or_position(input), [kind for kind, _ in arguments.values()]
+        if len(kinds) == 1 and kinds[0] not in _TENSORS and not given.keys() <= {0, *arguments}:
+            given = {0: given if kinds[0].startswith("Dict[") else self._in_order(given)}
         values = {}
-        for key, value in tensors.items():
-            if (name := self._argument_for(key, arguments)) not in arguments:
+        for key, value in given.items():
+            if (name := self._name_of(key, arguments)) not in arguments:
                 raise BadRequest(f"it has no input {key!r:.80}")
-            values[name] = self._argument(name, arguments[name][0], value)
-        return self._with_no_grad(values, call)
+            values[name] = self._value(name, arguments[name].kind, value)
+        return values
 
-    def _argument_for(self, key: Any, arguments: Mapping[str, Any]) -> Any:
-        """Triton's rule: by name, by the number in the name, or else by the config's order."""
+    def _position(self, key: Any) -> int | None:
+        """Triton's rule: the number in the name, or else its place in the config."""
         position = key if isinstance(key, int) else position_in(key)
-        if position is None and key in self._declared:
-            position = self._declared.index(key)
-        is_placed = key not in arguments and position is not None and position < len(arguments)
-        return list(arguments)[position] if is_placed and position is not None else key
+        return self._declared.index(key) if position is None and key in self._declared else position
 
-    def _argument(self, name: str, kind: str, value: Any) -> Any:
+    def _name_of(self, key: Any, arguments: Mapping[str, _Argument]) -> Any:
+        position = None if key in arguments else self._position(key)
+        return dict(enumerate(arguments)).get(position, key) if position is not None else key
+
+    def _in_order(self, parts: Tensors) -> list[Any]:
+        return [parts[key] for key in sorted(parts, key=lambda key: self._position(key) or 0)]
+
+    def _value(self, name: str, kind: str, value: Any) -> Any:
+        """A plain tensor stays an array, so that it can join a batch."""
         if kind.startswith("Optional["):
-            return None if value is None else self._argument(name, kind[9:-1], value)
+            return None if value is None else self._value(name, kind[9:-1], value)
         if kind == "Tensor":
-            return self._tensor(name, self._array(name, value))
+            return self._array(name, value)
         if kind.startswith("Dict[") and isinstance(value, Mapping):
             inner = kind[5:-1].partition(", ")[2]
-            return {key: self._argument(key, inner, part) for key, part in value.items()}
+            return {k: self._tensor(k, self._value(k, inner, part)) for k, part in value.items()}
         if _OF_TENSORS.fullmatch(kind):
-            parts = [self._argument(name, "Tensor", part) for part in value]
+            parts = [self._tensor(name, self._array(name, part)) for part in value]
             return parts if kind.startswith("List") else tuple(parts)
         if (scalar := kind.removeprefix("List[").removesuffix("]")) not in _SCALARS:
             return value
@@ -91,12 +99,15 @@ class ScriptModel(TorchModel):
             raise BadRequest(f"the input {name!r} is one {kind}, and was given {len(values)}")
         return values[0] if scalar == kind else values
 
-    def _guessed(self, kind: str, is_required: bool) -> Spec:
+    def _tensor(self, key: str | int, value: Any) -> Any:
+        return super()._tensor(key, value) if hasattr(value, "shape") else value
+
+    def _guessed(self, argument: _Argument) -> Spec:
         """TorchScript knows neither a tensor's type nor its shape."""
         usual = torch.int64 if self._takes_ids else self._float
-        scalar = _SCALARS.get(re.sub(r"\w+\[|\]", "", kind))
+        scalar = _SCALARS.get(re.sub(r"\w+\[|\]", "", argument.kind))
         dtype = numpy.dtype(scalar) if scalar else numpy_type(usual)
-        return Spec(dtype, None, is_required=is_required)
+        return Spec(dtype, None, is_required=argument.is_required)
 
     def _outputs_of(self, module: Any, method: str | None) -> dict[str, Spec]:
         if (function := getattr(module, method or "forward", None)) is None:
@@ -111,10 +122,9 @@ class ScriptModel(TorchModel):
         }
 
 
-def _arguments_of(method: Any) -> dict[str, tuple[str, bool]]:
-    """The type of each, and whether it is required."""
+def _arguments_of(method: Any) -> dict[str, _Argument]:
     _, *arguments = method.schema.arguments
-    return {a.name: (a.type.annotation_str, not a.has_default_value()) for a in arguments}
+    return {a.name: _Argument(a.type.annotation_str, not a.has_default_value()) for a in arguments}
 
 
 def _specs(fields: tuple[Field, ...]) -> dict[str, Spec]:

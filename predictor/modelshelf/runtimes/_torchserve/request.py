@@ -16,8 +16,11 @@ class _Fields(dict[str, Any]):
             return self.lone[0]
         raise KeyError(name)
 
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or (name == "body" and bool(self.lone))
+
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self or (name == "body" and self.lone) else default
+        return self[name] if name in self else default  # noqa: SIM401
 
 
 class _Headers(dict[str, Any]):
