@@ -332,3 +332,18 @@ def test_items_of_a_batch_and_several_outputs_get_their_own_answers(gateway, tmp
     with Predictor(models=models, cache_dir=tmp_path / "c", trust_code=True, max_batch_size=3) as p:
         calls = [background(p.predict, "named", item) for item in items]
         assert [call.result() for call in calls] == pytest.approx([named.predict(table)[1]] * 3)
+
+
+def test_csv_as_people_type_it(gateway, tmp_path):
+    from sklearn.preprocessing import OneHotEncoder
+
+    table = frame(plan=["free", "pro"], land=["no", "se"])
+    own = after(OneHotEncoder(handle_unknown="ignore")).fit(table, [1, 5])
+    served = gateway("--models", saved(own, tmp_path / "models/m").parent, "--trust-code")
+
+    for text in (
+        'land, plan\nno, "free"\nse, pro',
+        " \r\nsep=;\r\nplan;land\r\nfree;no\r\n  \r\npro;se\r\n;\r\n",
+    ):
+        reply = served.post("/invocations/m", text.encode(), {"Content-Type": "text/csv"})
+        assert reply.json == {"predictions": own.predict(table).tolist()}

@@ -17,6 +17,7 @@ from support.texts import best_answer, generated, save_tiny, save_tiny_bert
 pytestmark = [pytest.mark.xdist_group("torch"), pytest.mark.filterwarnings("ignore")]
 
 TEXTS, LONG = ["what a film !", "film"], "a film ! " * 300
+TINY = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
 
 
 @pytest.fixture(scope="module")
@@ -229,14 +230,8 @@ def test_an_image(served, ask, models):
     import PIL.Image
     import transformers
 
-    sizes = {
-        "hidden_size": 8,
-        "intermediate_size": 8,
-        "num_attention_heads": 1,
-        "num_hidden_layers": 1,
-    }
     save_tiny(
-        folder := models / "vit", "ViTForImageClassification", image_size=16, patch_size=8, **sizes
+        folder := models / "vit", "ViTForImageClassification", image_size=16, patch_size=8, **TINY
     )
     transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(folder)
     image = PIL.Image.fromarray(numpy.random.default_rng(0).integers(0, 255, (9, 9, 3), "uint8"))
@@ -265,13 +260,7 @@ def test_an_image(served, ask, models):
 def test_sound(served, ask, models):
     import transformers
 
-    sizes = {
-        "hidden_size": 8,
-        "intermediate_size": 8,
-        "num_attention_heads": 1,
-        "num_hidden_layers": 1,
-    }
-    sizes |= {
+    sizes = TINY | {
         "conv_dim": [4],
         "conv_stride": [5],
         "conv_kernel": [10],

@@ -5,6 +5,7 @@ import binascii
 import csv
 import io
 import json
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -14,6 +15,7 @@ from .payloads import Instances, Request, Table, are_records
 
 PREDICT_KEYS = ("instances", "inputs")
 MLFLOW_KEYS = ("dataframe_split", "dataframe_records", *PREDICT_KEYS)
+_BEFORE_THE_NAMES = re.compile(r"\A(?:[ \t]*\r?\n|sep=.\r?\n)*+")  # Excel reads a line like sep=;
 
 
 def parse_json(body: bytes, **hooks: Any) -> Any:
@@ -57,10 +59,7 @@ def request_in(body: Any, keys: Collection[str]) -> Request:
 
 def table_in_csv(body: bytes) -> Table:
     try:
-        text = body.decode("utf-8-sig").lstrip("\r\n")
-        separator = max(",;\t", key=text.partition("\n")[0].count)
-        lines = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True)
-        header, *rows = filter(None, lines) if text else [[]]
+        header, *rows = _lines(body.decode("utf-8-sig")) or [[]]
     except (UnicodeDecodeError, csv.Error) as error:
         raise BadRequest(f"the body is not CSV in UTF-8: {error}") from None
     while len(header) > 1 and rows and not any(rows[-1]):  # A spreadsheet leaves such at its end.
@@ -71,6 +70,19 @@ def table_in_csv(body: bytes) -> Table:
             "or send JSON with nulls if it is meant to get an answer"
         )
     return Table(_columns(header, rows), is_text=True)
+
+
+def _lines(text: str) -> list[list[str]]:
+    """The line of names shows the separator, and whether a space follows it."""
+    text = _BEFORE_THE_NAMES.sub("", text)
+    names = text.partition("\n")[0]
+    separator = max(",;\t", key=names.count)
+    has_several = separator in names
+    is_spaced = has_several and names.count(f"{separator} ") == names.count(separator)
+    lines = csv.reader(
+        io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=is_spaced, strict=True
+    )
+    return [line for line in lines if line[1:] or (line and (line[0].strip() or not has_several))]
 
 
 def _bytes_or_entry(entry: dict[str, Any]) -> Any:
