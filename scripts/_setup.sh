@@ -35,6 +35,16 @@ install_apart() {
   echo "$wanted" >"$home/installed"
 }
 
+# With the libraries that the tests save their models with. OpenTelemetry's packages are pinned
+# because they fit only those of their own release, which pip cannot always find.
+install_mlserver() {
+  install_apart mlserver mlserver{,-sklearn,-lightgbm}==1.7.1 uvloop==0.21.0 \
+    opentelemetry-instrumentation-{fastapi,grpc}==0.65b0 \
+    opentelemetry-{sdk,exporter-otlp-proto-grpc}==1.44.0 \
+    $(grep -oE '^(scikit-learn|lightgbm|pandas|xgboost-cpu)==[0-9.]+' scripts/requirements-dev.txt)
+  .tools/mlserver/bin/pip install --quiet --no-deps mlserver-xgboost==1.7.1 # It would bring CUDA.
+}
+
 # install_program VARIABLE PROGRAM PACKAGE...: sets the variable to the program's path, from
 # conda-forge unless it is set already.
 install_program() {
