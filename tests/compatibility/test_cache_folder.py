@@ -71,7 +71,8 @@ def test_a_folder_and_a_config_file_open_whole(release, today, serve, bucket, re
     sidecar.start()
 
     again = [sidecar.load(name, version=version).json for name, version in ASKS]
-    assert again == [answer | {"hit": True} for answer in answers[:-1]] + answers[-1:]
+    assert again[:-1] == [answer | {"hit": True} for answer in answers[:-1]]
+    assert again[-1] == answers[-1] | {"source": str(tmp_path / "own")}
     assert [read(answer["path"]) for answer in again] == files
     assert stored(sidecar) == before
     assert sidecar.client.stats()["disk"] == disk
