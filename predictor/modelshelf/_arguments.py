@@ -1,20 +1,25 @@
 """Checks a Predictor's arguments, and turns them into its configuration and its transport."""
 
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from modelshelf_sidecar.contract.durations import parse_duration
+from modelshelf_sidecar.contract.environments import parse_environments
 from modelshelf_sidecar.contract.errors import BadRequest
 from modelshelf_sidecar.contract.sizes import parse_size
 
-from ._models.config import Config, Timing
+from ._models.config import Config, Timing, Workers
 from ._sidecar.sources import Models, source_flags
 from ._sidecar.transport import Transport
 from .runtimes._base import DEFAULT_BATCH_DELAY, DEFAULT_BATCH_SIZE, Batching
 from .runtimes._interface import InProcess, Runtime
 from .runtimes._options import Options
 
+LOAD_TIMEOUT, CALL_TIMEOUT = 600, 300
+MAX_WORKERS = 256
 _MAX_BATCH_DELAY = 30
 
 
@@ -29,6 +34,11 @@ def make_config(
     trust_code: bool = False,
     max_batch_size: int | None = None,
     max_batch_delay: float | None = None,
+    workers: int | None = None,
+    environments: Mapping[str, str | os.PathLike[str]] | None = None,
+    load_timeout: float | str | None = LOAD_TIMEOUT,
+    call_timeout: float | str | None = CALL_TIMEOUT,
+    idle_timeout: float | str | None = None,
     after_import: Callable[[], None] | None = None,
     timing: Timing | None = None,
 ) -> Config:
@@ -40,7 +50,10 @@ def make_config(
     if runtime._is_remote:  # It has the server's memory to itself, and shares with no predictor.
         budget = budget or parse_size("50%")
     batching = _batching(max_batch_size, max_batch_delay)
-    return Config(runtime, options, budget, unloader, size_of, batching, timing or Timing())
+    limits = _seconds("load_timeout", load_timeout), _seconds("call_timeout", call_timeout)
+    pool = _workers(workers, parse_environments(environments or {}), *limits, runtime)
+    idle, timing = _seconds("idle_timeout", idle_timeout), timing or Timing()
+    return Config(runtime, options, budget, unloader, size_of, batching, timing, idle, pool)
 
 
 def make_transport(
@@ -78,6 +91,38 @@ def _batching(size: int | None, delay: float | None) -> Batching | None:
             "100 ms is 0.1"
         )
     return Batching(size, delay)
+
+
+def _workers(
+    count: int | None,
+    environments: dict[str, str],
+    load_timeout: float | None,
+    call_timeout: float | None,
+    runtime: Runtime,
+) -> Workers | None:
+    """A model server runs the models in processes of its own, so it needs none."""
+    if count is not None and (type(count) is not int or not 0 <= count <= MAX_WORKERS):
+        raise BadRequest(f"workers={count!r:.40} must be a whole number from 0 to {MAX_WORKERS}")
+    if count and not runtime._is_remote:
+        return Workers(count, environments, load_timeout, call_timeout)
+    for name, is_given in {
+        "environments=": bool(environments),
+        "load_timeout=": load_timeout not in (None, LOAD_TIMEOUT),
+        "call_timeout=": call_timeout not in (None, CALL_TIMEOUT),
+    }.items():
+        if is_given and runtime._is_remote:
+            raise BadRequest(f"{name} is for workers, which a model server has no use for: drop it")
+        if is_given:
+            raise BadRequest(f"{name} needs other processes: give workers= with 1 or more")
+    return None
+
+
+def _seconds(name: str, value: float | str | None) -> float | None:
+    """None for no limit, which 0 stands for too."""
+    seconds = parse_duration(value) if isinstance(value, str) else value
+    if seconds is not None and not (type(seconds) in (int, float) and seconds >= 0):
+        raise BadRequest(f"{name}={value!r:.40} must be a number of seconds, or None")
+    return None if seconds in (0, math.inf) else seconds
 
 
 def _runtime(given: object, loader: Callable[[Path], Any] | None) -> Runtime:

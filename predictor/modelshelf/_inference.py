@@ -1,18 +1,27 @@
-"""One request to one model, whichever server and protocol it came through."""
+"""One request to one model, whichever server and protocol it came through.
 
-import asyncio
-from collections.abc import Mapping, Sequence
+All of this runs where the model is, as a job.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
-from typing import Any
+from typing import Any, TypeVar
 
-from modelshelf_sidecar.contract.errors import BadRequest, ModelNotReady
+from modelshelf_sidecar.contract.errors import BadRequest, ModelShelfError
 
-from ._models.host import ModelHandle
+from ._models.jobs import LocalModel
+from ._models.loaded import named
 from ._protocols.inputs import model_input
 from ._protocols.mistakes import callers_mistake
 from ._protocols.outputs import as_json, as_tensors, as_tensors_of_method
 from ._protocols.payloads import Instances, NamedTensors, Request, Rows, Table
 from ._protocols.signature import Call
+
+log = logging.getLogger("modelshelf")
+
+T = TypeVar("T")
 
 MAX_INSTANCES = 1024
 
@@ -23,20 +32,39 @@ _PROTOCOLS_PARAMETERS = (
 )
 
 
-async def answer_in_json(model: ModelHandle, request: Request) -> Any:
+class ModelFailed(ModelShelfError):
+    """Stands for a model's own error, which only a process with its library could unpickle."""
+
+    kind = ""  # the name of that error's class
+
+
+def serving(model: LocalModel, job: Callable[..., T], *arguments: Any) -> T:
+    """Runs a server's job. Whatever a model raises ends only that, even a KeyboardInterrupt."""
+    try:
+        return job(model, *arguments)
+    except ModelShelfError:
+        raise
+    except BaseException as error:
+        log.exception("%s failed on a request", model)
+        failure = ModelFailed(f"{model} failed with {named(error)}")
+        failure.kind = type(error).__name__
+        raise failure from error
+
+
+def answer_in_json(model: LocalModel, request: Request) -> Any:
     signature, payload = model.description.signature, request.payload
     call = _call(model, request.method, request.parameters)
     input = model_input(signature, payload)
     is_for_each = model.description.batching and signature.kind in ("other", "handler")
     if isinstance(payload, Instances) and is_for_each:
-        return as_json(signature, await _run_on_each(model, input, call), None)
-    output = await run(model, input, call)
+        return as_json(signature, _run_on_each(model, input, call), None)
+    output = run(model, input, call)
     by_rows = isinstance(payload, Instances | Table) and signature.takes_tensors
     return as_json(signature, output, len(payload) if by_rows else None)
 
 
-async def answer_in_tensors(
-    model: ModelHandle, tensors: NamedTensors, parameters: Mapping[str, Any], asked: Sequence[str]
+def answer_in_tensors(
+    model: LocalModel, tensors: NamedTensors, parameters: Mapping[str, Any], asked: Sequence[str]
 ) -> dict[str, Any]:
     """An output that is asked for may be a method. Each of those is one more call."""
     signature = model.description.signature
@@ -49,7 +77,7 @@ async def answer_in_tensors(
     for method in runs:
         # A model may change its input, as a scaler with copy=False does.
         own = deepcopy(input) if len(runs) > 1 else input
-        output = await run(model, own, _call(model, method, parameters))
+        output = run(model, own, _call(model, method, parameters))
         if method is None:
             answers = as_tensors(signature, output, others)
         else:
@@ -57,41 +85,33 @@ async def answer_in_tensors(
     return {name: answers[name] for name in (*asked, *answers)}
 
 
-async def run(model: ModelHandle, input: Any, call: Call, in_rows: bool = True) -> Any:
+def run(model: LocalModel, input: Any, call: Call, in_rows: bool = True) -> Any:
     """`in_rows` says that tensors have a batch's dimension, should they join a larger batch."""
     about = model.description
     joins_a_batch = in_rows and about.signature.takes_tensors and about.batching
-    try:
-        return await model.call(Rows(input) if joins_a_batch else input, call)
-    except ModelNotReady:
-        raise
-    except (Exception, SystemExit) as error:
-        if isinstance(error, Exception) and (mistake := callers_mistake(about.signature, error)):
-            raise mistake from None
-        model.count_failure(error)
-        raise
+    with _blaming_the_input(model):
+        return model.call(Rows(input) if joins_a_batch else input, call)
 
 
-async def _run_on_each(model: ModelHandle, instances: list[Any], call: Call) -> list[Any]:
+def _run_on_each(model: LocalModel, instances: list[Any], call: Call) -> list[Any]:
     """With batching, a loader's function takes a list of items, and each instance is one."""
     if len(instances) > MAX_INSTANCES:
         raise BadRequest(f"with batching, send at most {MAX_INSTANCES:,} instances at once")
-
-    async def output_or_error(instance: Any) -> tuple[Any, BaseException | None]:
-        try:
-            return await run(model, instance, call), None
-        except (Exception, SystemExit) as error:
-            return None, error
-
-    # All are waited for, even after an error, since the model is held only until this returns.
-    results = await asyncio.gather(*map(output_or_error, instances))
-    for _, error in results:
-        if error:
-            raise error
-    return [output for output, _ in results]
+    with _blaming_the_input(model):
+        return model.call_on_each(instances, call)
 
 
-def _call(model: ModelHandle, method: object, parameters: object) -> Call:
+@contextmanager
+def _blaming_the_input(model: LocalModel) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if mistake := callers_mistake(model.description.signature, error):
+            raise mistake from None
+        raise
+
+
+def _call(model: LocalModel, method: object, parameters: object) -> Call:
     signature = model.description.signature
     return signature.call(
         method, signature.without_tags(method, parameters) if parameters else None

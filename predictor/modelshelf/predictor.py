@@ -14,14 +14,14 @@ from typing import Any, Self
 from modelshelf_sidecar.contract.names import parse_name
 from modelshelf_sidecar.contract.wire import Refreshed
 
-from ._arguments import make_config, make_transport
-from ._models.batching import Batcher
+from ._arguments import CALL_TIMEOUT, LOAD_TIMEOUT, make_config, make_transport
 from ._models.budget import Budget
 from ._models.cache import MemoryCache
+from ._models.calling import Caller
 from ._models.config import Config
 from ._models.host import ModelHost, parse_key
 from ._models.manager import ModelManager
-from ._models.meter import meter_for
+from ._models.meter import MemoryMeter, meter_for
 from ._models.reporter import Reporter
 from ._sidecar import calls
 from ._sidecar.calls import Version
@@ -52,6 +52,9 @@ class Predictor:
     `loader=` turns a model's path into any object, and `predict` calls that object. Without it,
     the format is told from the files; those that can run code load only with `trust_code=True`.
     `runtime=` takes one of `modelshelf.servers`, and has the models loaded there.
+
+    With `workers=`, models run in that many other processes, where a crash or a hang fails only
+    the model's own calls. `environments` names other Pythons for them.
     """
 
     def __init__(
@@ -72,6 +75,11 @@ class Predictor:
         preload: Iterable[str] = (),
         max_batch_size: int | None = None,
         max_batch_delay: float | None = None,
+        workers: int | None = None,
+        environments: Mapping[str, str | os.PathLike[str]] | None = None,
+        load_timeout: float | str | None = LOAD_TIMEOUT,
+        call_timeout: float | str | None = CALL_TIMEOUT,
+        idle_timeout: float | str | None = None,
     ) -> None:
         config = make_config(
             memory_budget=memory_budget,
@@ -83,6 +91,11 @@ class Predictor:
             trust_code=trust_code,
             max_batch_size=max_batch_size,
             max_batch_delay=max_batch_delay,
+            workers=workers,
+            environments=environments,
+            load_timeout=load_timeout,
+            call_timeout=call_timeout,
+            idle_timeout=idle_timeout,
         )
         connect = partial(make_transport, sidecar, token, models, disk_budget, cache_dir)
         self._open(config, connect, [preload] if isinstance(preload, str) else preload)
@@ -98,19 +111,31 @@ class Predictor:
         self, config: Config, connect: Callable[[], Transport], preload: Iterable[str]
     ) -> None:
         """Puts the parts together. `close` takes them apart in the opposite order."""
-        runtime, first_keys = config.runtime, [parse_key(name, None) for name in preload]
-        meter = meter_for(config.options.device, runtime._is_remote)
+        first_keys = [parse_key(name, None) for name in preload]
         with ExitStack() as undo:
-            transport = self._transport = connect()
+            meter: MemoryMeter
+            if config.workers:
+                from ._workers.runtime import InWorkers  # Imported late, as few programs need it.
+
+                in_workers = InWorkers(config)
+                config, meter, pool = in_workers.config, in_workers.meter, in_workers.pool
+                undo.callback(pool.close)
+                weakref.finalize(self, pool.close_soon).atexit = False
+            else:
+                meter, pool = meter_for(config.options.device, config.runtime._is_remote), None
+            budget = Budget(config.memory_budget, meter.capacity())
+            runtime, transport = config.runtime, connect()
+            self._transport = transport
             undo.callback(transport.close)
             runtime._open(transport, config.options)
             undo.callback(runtime._close)
             unloaders = [*filter(None, [config.unloader]), runtime._unload]
-            budget = Budget(config.memory_budget, meter.capacity())
             cache = self._cache = MemoryCache(budget, meter, unloaders)
             manager = self._manager = ModelManager(transport, config, cache, meter)
-            self._batcher = Batcher()
-            self._host = ModelHost(transport, cache, manager, self._batcher, config.timing)
+            if pool:
+                pool.supervise(cache)
+            self._caller = Caller(cache)
+            self._host = ModelHost(transport, cache, manager, self._caller, config)
             self._reporter = Reporter(transport, cache, manager, runtime._timed_leases)
             if runtime._is_remote:  # so that the server is free for the next predictor
                 undo.callback(manager.wait_until_idle)
@@ -248,12 +273,12 @@ class Predictor:
         hit = type(name) is str and version == "latest" and cache.acquire((name, None), user)
         loaded = hit or self._manager.acquire(parse_key(name, version), user, deadline)
         try:
-            about = loaded.description
-            if method is None and parameters is None and not about.batching:
-                return loaded.usual_call(input), about
+            about, usual_call = loaded.description, loaded.usual_call
+            if method is None and parameters is None and usual_call is not None:
+                return usual_call(input), about
             call = about.signature.call(method, parameters)
-            if about.batching:
-                return deadline.wait(self._batcher.submit(loaded, input, call, timeout)), about
+            if usual_call is None:
+                return deadline.wait(self._caller.call(loaded, input, call, deadline)), about
             return loaded.runner._predict(input, call), about
         finally:
             cache.release(loaded, user)

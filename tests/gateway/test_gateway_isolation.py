@@ -1,23 +1,15 @@
 """What goes wrong with one model, or with the sidecar, leaves the gateway's other routes alone."""
 
-import asyncio
 import json
 import signal
 import threading
-from contextlib import AsyncExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler
 from types import SimpleNamespace
 
 import pytest
 
-from modelshelf.gateway._app import make_server
-from modelshelf.gateway._limits import RequestLimiter, Timeouts
-from modelshelf.gateway._routes import Gateway
 from modelshelf.predictor import host_of
-from modelshelf_sidecar.contract.addresses import TcpAddress
-from modelshelf_sidecar.shared.http_server.guard import Guard
-from modelshelf_sidecar.shared.http_server.listening import listen
-from support.gateway import LOADER
+from support.gateway import LOADER, in_this_process
 from support.helpers import until, write
 from support.relay import InThread
 from support.sidecar import ask, run
@@ -28,27 +20,6 @@ ABOUT_ONE = "/v2/models/one", "/v2/models/one/ready", "/v1/models/one", "/v1/mod
 @pytest.fixture
 def local(serve, tmp_path):
     return serve("--models", write(tmp_path / "models", {"one/1/w": "1", "café/w": "2"}))
-
-
-@contextmanager
-def in_this_process(predictor, **timeouts):
-    """A gateway with other timeouts than the command's. Gives its port."""
-    with asyncio.Runner() as runner:
-        stack, stop = AsyncExitStack(), asyncio.Event()
-
-        async def start():
-            gateway = Gateway(host_of(predictor), Timeouts(**timeouts))
-            server = make_server(gateway, Guard(None, on_tcp=True), RequestLimiter())
-            return await listen(stack, server, TcpAddress("127.0.0.1", 0))
-
-        port, loop = runner.run(start()).port, runner.get_loop()
-        (thread := threading.Thread(target=loop.run_until_complete, args=[stop.wait()])).start()
-        try:
-            yield port
-        finally:
-            loop.call_soon_threadsafe(stop.set)
-            thread.join()
-            runner.run(stack.aclose())
 
 
 def test_slow_explicit_loads_block_no_other_models_routes(

@@ -222,7 +222,9 @@ def test_a_fault_of_the_models_is_not_the_callers(own):
     failed, broken = own.predict("t/fail", [1]), own.predict("t/broken", [1])
 
     assert (failed.status, broken.status) == (500, 422)
-    assert failed.json == {"error": "the model failed with ZeroDivisionError: division by zero"}
+    assert failed.json == {
+        "error": "'t/fail' version 1 failed with ZeroDivisionError: division by zero"
+    }
     assert "loaders.py" in own.log
     assert [own.predict(name, [1]).status for name in ("t/exit", "t/slip", "t/echo")] == [
         500,

@@ -1,14 +1,13 @@
 """The same folders and requests under a real MLServer and under the gateway."""
 
 import json
-import subprocess
-from pathlib import Path
 
 import pytest
 
 from support.gateway import Gateway
-from support.helpers import accepts, free_port, until, write
-from support.sidecar import ask, environment
+from support.helpers import write
+from support.mlserver import mlserver
+from support.sidecar import ask
 
 pytestmark = [
     pytest.mark.outside,
@@ -70,31 +69,18 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="module")
 def both(models, pytestconfig, tmp_path_factory):
     """Sends one request to MLServer and to the gateway."""
-    scratch, ports = tmp_path_factory.mktemp("mlserver"), [free_port() for _ in range(3)]
-    settings = dict(zip(("HTTP_PORT", "GRPC_PORT", "METRICS_PORT"), ports, strict=True))
-    settings |= {"HOST": "127.0.0.1", "PARALLEL_WORKERS": 0}
-    env = environment({f"MLSERVER_{name}": value for name, value in settings.items()})
-    command = [Path(pytestconfig.option.mlserver, "bin/mlserver"), "start", models[0]]
-    with open(scratch / "log", "w") as log:
-        mlserver = subprocess.Popen(command, env=env, cwd=scratch, stdout=log, stderr=log)
+    scratch = tmp_path_factory.mktemp("mlserver")
     gateway = Gateway(("--models", models[0], "--trust-code"), scratch / "cache").start()
 
     def post(name, request):
         target, headers = f"/v2/models/{name}/infer", {"Content-Type": "application/json"}
-        return [ask(port, "POST", target, request, headers) for port in (ports[0], gateway.port)]
+        return [ask(port, "POST", target, request, headers) for port in (theirs, gateway.port)]
 
     try:
-        until(lambda: accepts(ports[0]) or mlserver.poll() is not None, seconds=120)
-        for name in NAMES:
-            until(
-                lambda name=name: ask(ports[0], "GET", f"/v2/models/{name}/ready").status == 200,
-                seconds=120,
-            )
-        yield post
+        with mlserver(pytestconfig.option.mlserver, models[0], scratch, workers=0) as (theirs, _):
+            yield post
     finally:
         gateway.kill()
-        mlserver.kill()
-        mlserver.wait()
 
 
 def request_for(name, frame, *outputs):

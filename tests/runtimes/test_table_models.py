@@ -206,7 +206,7 @@ def test_a_models_own_failure_is_a_500_with_a_log_line_and_a_count(serve, gatewa
 
     for name in "never-fitted", "steps-do-not-fit":
         assert served.predict(name, rows.tolist()).status == 500
-        assert f"/v1/models/{name}:predict" in served.log
+        assert f"'{name}' version 1 failed on a request" in served.log
     for mistake in [[1, 2, 3, None]], [[1, 2, 3, json.loads("Infinity")]], [[1, 2, 3, "x"]]:
         assert served.predict("sound", mistake).status == 400
     until(lambda: b'failures_total{code="internal"} 2.0' in sidecar.ask("GET", "/metrics").json)

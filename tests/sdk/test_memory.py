@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from modelshelf import CacheFull, InvalidModel, ModelNotReady, ModelTooLarge, Predictor
-from modelshelf._models.budget import container_capacity
+from modelshelf._models.container import container_capacity
 from modelshelf._models.meter import MemoryMeter
 from modelshelf._models.scheduler import Stage
 from support.helpers import MiB, until, write

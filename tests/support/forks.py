@@ -16,6 +16,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from modelshelf._sidecar import embedded
+from modelshelf._workers.pool import environment
 
 COMMAND = str(Path(sys.executable).with_name("modelshelf"))
 
@@ -50,9 +51,11 @@ _first_env, _started = {}, []
 
 
 def install():
-    """Templates get the variables as they are now, and embedded sidecars become forks too."""
+    """Templates get the variables as they are now, and the SDK starts forks too."""
     _first_env.update(os.environ)
-    embedded.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": popen})
+    embedded.subprocess = environment.subprocess = SimpleNamespace(
+        **vars(subprocess) | {"Popen": popen}
+    )
 
 
 def popen(command, env, imports=(), **options):

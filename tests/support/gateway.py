@@ -1,13 +1,27 @@
 """`modelshelf gateway` as a real process."""
 
+import asyncio
+import os
+import socket
+import threading
+from contextlib import AsyncExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 from modelshelf import Client
+from modelshelf.gateway._app import make_server
+from modelshelf.gateway._limits import RequestLimiter, Timeouts
+from modelshelf.gateway._routes import Gateway as Served
+from modelshelf.predictor import host_of
+from modelshelf_sidecar.contract.addresses import TcpAddress
 from modelshelf_sidecar.contract.owner import read_owner
+from modelshelf_sidecar.shared.http_server.guard import Guard
+from modelshelf_sidecar.shared.http_server.listening import listen
 
 from . import forks
 from .helpers import free_port, until
-from .sidecar import ask, environment
+from .sidecar import ask, environment, run
 
 LOADER = "--loader", "support.loaders:load"
 
@@ -43,6 +57,38 @@ class Gateway:
     def own_sidecar(self):
         return Client(read_owner(self.cache)["address"])
 
+    def status(self, name):
+        """What `modelshelf status` prints."""
+        return run("status", name, "--sidecar", read_owner(self.cache)["address"]).stdout
+
+    @property
+    def workers(self):
+        """Only they have the memory that they share with the gateway, and lead a group."""
+        found = []
+        for process in psutil.Process(self.process.pid).children(recursive=True):
+            with suppress(OSError):
+                is_leader = os.getpgid(process.pid) == process.pid != os.getsid(process.pid)
+                if (
+                    is_leader
+                    and "memfd:modelshelf" in Path(f"/proc/{process.pid}/maps").read_text()
+                ):
+                    found.append(process)
+        return found
+
+    def send(self, target, body, length=0):
+        """Gives the socket of a POST, with its answer unread. A length of None is for chunks."""
+        size = (
+            "Transfer-Encoding: chunked"
+            if length is None
+            else f"Content-Length: {length or len(body)}"
+        )
+        link = socket.create_connection((self.host, self.port), timeout=60)
+        with suppress(ConnectionError):
+            link.sendall(
+                f"POST {target} HTTP/1.1\r\nHost: localhost\r\n{size}\r\n\r\n".encode() + body
+            )
+        return link
+
     def get(self, target, headers=None):
         return ask(self.port, "GET", target, None, headers, self.host)
 
@@ -56,3 +102,24 @@ class Gateway:
         """Each input is a name, a datatype, a shape and the data."""
         tensors = [dict(zip(("name", "datatype", "shape", "data"), i, strict=True)) for i in inputs]
         return self.post(f"/v2/models/{name}/infer", {"inputs": tensors, **more})
+
+
+@contextmanager
+def in_this_process(predictor, **timeouts):
+    """A gateway with other timeouts than the command's. Gives its port."""
+    with asyncio.Runner() as runner:
+        stack, stop = AsyncExitStack(), asyncio.Event()
+
+        async def start():
+            gateway = Served(host_of(predictor), Timeouts(**timeouts))
+            server = make_server(gateway, Guard(None, on_tcp=True), RequestLimiter())
+            return await listen(stack, server, TcpAddress("127.0.0.1", 0))
+
+        port, loop = runner.run(start()).port, runner.get_loop()
+        (thread := threading.Thread(target=loop.run_until_complete, args=[stop.wait()])).start()
+        try:
+            yield port
+        finally:
+            loop.call_soon_threadsafe(stop.set)
+            thread.join()
+            runner.run(stack.aclose())

@@ -28,7 +28,8 @@ exit_code = [1]  # as after an exception that nothing catches
 def warm_up(imports):
     gc.disable()  # Imports make little garbage.
     inside = pkgutil.walk_packages(modelshelf_sidecar.__path__, "modelshelf_sidecar.")
-    for name in "modelshelf.gateway._server", *(module.name for module in inside), *imports:
+    ours = "gateway._server", "_workers.runtime", "_workers.inside.fork_server"
+    for name in *(f"modelshelf.{n}" for n in ours), *(module.name for module in inside), *imports:
         if not name.endswith("__main__"):
             importlib.import_module(name)
     # Most of a boto client's cost is the same for all: S3's description, and checks of its hooks.
@@ -70,8 +71,9 @@ def fork_on_request(link):
 def wait_for_a_program(link):
     with link:
         request, streams = fork_on_request(link)
-    if request["command"][1:2] in (["gateway"], ["-c"]):
-        # It may embed a sidecar, and can adopt only a descendant. So a copy of it is its template.
+    command = request["command"]
+    if command[1:2] in (["gateway"], ["-c"]) and "inside.fork_server" not in " ".join(command):
+        # It may start processes, and can adopt only a descendant. So a copy of it is its template.
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         if not os.fork():
             ours.close()

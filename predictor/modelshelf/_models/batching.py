@@ -15,7 +15,7 @@ from .._threads.fork import after_fork
 from .._threads.future import Future
 from .._threads.pool import ThreadPool
 from ..runtimes._base import run_batch
-from .cache import LoadedModel
+from .loaded import LoadedModel
 
 MAX_QUEUED = 2048  # for each model, or two batches if that is more
 _MODELS_AT_ONCE = 256

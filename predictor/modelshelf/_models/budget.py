@@ -7,38 +7,15 @@ import tempfile
 import weakref
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from modelshelf_sidecar.contract.errors import BadRequest
 from modelshelf_sidecar.contract.sizes import Size, format_size
 
 from .._threads.fork import after_fork
 from .._threads.locks import ForkSafeLock
+from .container import Capacity
 
 _PREFIX = "modelshelf-predictor-"
-
-
-class Capacity(NamedTuple):
-    bytes: int
-    scope: str  # the same for all the processes that draw on it
-
-
-def container_capacity(root: Path = Path("/")) -> Capacity:
-    """The lowest limit of this process's cgroup and those above it, or else the host's memory."""
-    found = [Capacity(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), "host")]
-    memberships = root / "proc/self/cgroup"
-    for line in memberships.read_text().splitlines() if memberships.exists() else ():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")  # version 1, or 2
-        file = "memory.limit_in_bytes" if controllers else "memory.max"
-        # A container may have just its own group mounted, at the top, under the host's name for it.
-        for folder in (own := Path(group.lstrip("/")), *own.parents):
-            with suppress(OSError, ValueError):  # not there, or "max"
-                limit = int((mount / folder / file).read_text())
-                found.append(Capacity(limit, f"cgroup{(mount / folder).stat().st_ino}"))
-    return min(found, key=lambda capacity: capacity.bytes)
 
 
 class Budget:

@@ -5,26 +5,21 @@ until that is done.
 """
 
 import gc
-import logging
 import threading
-import weakref
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from modelshelf_sidecar.contract.errors import BadRequest, ModelInUse
 
 from .._sidecar.lease_tree import CopyId, Key, LeaseTree
 from .._threads.fork import after_fork, lock_held_across_forks
 from .._threads.pool import ThreadPool
-from ..runtimes._base import Description
 from .budget import Budget
+from .loaded import LoadedModel, Unloader
 from .meter import MemoryMeter
-
-log = logging.getLogger("modelshelf")
 
 # Each use of a model is noted with its thread's id, so that a forked child can tell which uses it
 # has inherited. This stands for the id in uses that belong to no thread.
@@ -37,22 +32,6 @@ _lock = lock_held_across_forks()  # one for all the caches of the process
 
 
 @dataclass(eq=False, slots=True)
-class LoadedModel:
-    """It keeps its files leased, since its weights may be mapped from them."""
-
-    model: Any  # as the user's code sees it
-    runner: Any  # the RuntimeModel that calls it
-    usual_call: Any  # the same as a function of the input alone
-    files: LeaseTree
-    description: Description
-    size: int = 0  # what it counts for in the budget
-    growth: int = 0  # by how much the process grew while it loaded
-    keys: set[Key] = field(default_factory=set)  # those that it serves
-    users: list[int] = field(default_factory=list)
-    hits: int = 0
-
-
-@dataclass(eq=False, slots=True)
 class Reservation:
     """Room that is set aside for a model while it loads. Only the cache changes it."""
 
@@ -61,15 +40,14 @@ class Reservation:
 
 
 class MemoryCache:
-    def __init__(
-        self, budget: Budget, meter: MemoryMeter, unloaders: list[Callable[[Any], object]]
-    ) -> None:
+    def __init__(self, budget: Budget, meter: MemoryMeter, unloaders: list[Unloader]) -> None:
         self.budget = budget
         self.changes = 0  # rises whenever a key gets or loses its model
         self.largest = 0  # the size of the largest model that it has ever had
         self._meter, self._unloaders = meter, unloaders
         self._models: OrderedDict[CopyId, LoadedModel] = OrderedDict()  # least recently used first
         self._serving: dict[Key, LoadedModel] = {}
+        self._unused: dict[CopyId, tuple[int, float]] = {}  # its hits, and since when it has those
         self._is_closed = False
         self._background = ThreadPool("unload", _REMOTE_UNLOADS_AT_ONCE if meter.is_remote else 1)
         self._reset()
@@ -81,7 +59,7 @@ class MemoryCache:
             loaded.users[:] = [user for user in loaded.users if user == threading.get_ident()]
             loaded.hits = 0
         self.hits = self.evictions = 0
-        self._loaded: int = sum(loaded.size for loaded in self._models.values())
+        self._loaded: int = sum(loaded.bytes for loaded in self._models.values())
         self._reserved: int = 0
         self._leaving: int = 0  # the bytes of the models that are being unloaded
         self._unloading: Counter[str] = Counter()  # their names
@@ -99,6 +77,11 @@ class MemoryCache:
     @property
     def count(self) -> int:
         return len(self._models)
+
+    @property
+    def is_short_of_room(self) -> bool:
+        """Whether a load is waiting for room."""
+        return bool(self._waiting_for_room)
 
     def serves(self, key: Key) -> bool:
         return key in self._serving
@@ -223,7 +206,25 @@ class MemoryCache:
     def discard(self, loaded: LoadedModel) -> None:
         """Unloads a model that was never admitted. Its files stay leased."""
         with self._meter.unloading(loaded.size, loaded.growth, tolerance=0):
-            self._drop_model(loaded)
+            loaded.unload(self._unloaders)
+
+    # A model that grows
+
+    def has_room(self, size: int, by_evicting: bool) -> bool:
+        with _lock:
+            return size <= self.free or (by_evicting and bool(self._victims_to_fit(size, 0)))
+
+    def set_extra(self, files: LeaseTree, extra: int) -> bool:
+        """Counts what a model has taken since its load. Returns False if it is not here."""
+        with _lock:
+            if not (loaded := self._models.get(files.copy_id)) or loaded.files is not files:
+                return False
+            self._loaded += extra - loaded.extra
+            loaded.extra = extra
+            self.changes += 1
+            self._room.notify_all()
+        self.trim()
+        return True
 
     # Removing models
 
@@ -232,6 +233,22 @@ class MemoryCache:
         with _lock:
             leaving = self._evict(self._victims(self._loaded + self._reserved - self.budget.bytes))
         self._unload_without_blocking_on_a_server(leaving)
+
+    def evict_unused(self, seconds: float, now: float) -> None:
+        """Unloads the models that no call has used for that long. Hits need not read a clock."""
+        with _lock:
+            earlier, self._unused, due = self._unused, {}, []
+            for copy, loaded in self._models.items():
+                hits, since = earlier.get(copy, (None, now))
+                since = since if hits == loaded.hits else now
+                if not loaded.users:
+                    self._unused[copy] = loaded.hits, since
+                    due += [loaded] if now - since >= seconds else []
+            for loaded in due:
+                del self._unused[loaded.files.copy_id]
+            leaving = self._evict(due)
+        if leaving:
+            self._background.start(partial(self._unload, leaving, collect_garbage=True))
 
     def evict_if_idle(self, path: str) -> None:
         """Unloads the models that use the files at this path, so that the disk can evict them."""
@@ -245,6 +262,14 @@ class MemoryCache:
         with _lock:
             leaving = self._assign(key, None)
         self._unload(leaving)
+
+    def forget_files(self, files: LeaseTree) -> None:
+        """The same for each key that these files serve. It does not block."""
+        with _lock:
+            loaded = self._models.get(files.copy_id)
+            keys = list(loaded.keys) if loaded and loaded.files is files else []
+            leaving = [gone for key in keys for gone in self._assign(key, None)]
+        self._unload_without_blocking_on_a_server(leaving)
 
     def evict(self, name: str, version: int | str | None, seconds: float) -> None:
         """Unloads one version, the latest (None) or "all"; or nothing, if one of them is in use."""
@@ -289,7 +314,7 @@ class MemoryCache:
         """Empty unless they free enough: no model goes for one that cannot fit."""
         short = min(size, self.budget.bytes) - (self.free + overdraft + self._leaving)
         victims = self._victims(short)
-        return victims if sum(victim.size for victim in victims) >= short else []
+        return victims if sum(victim.bytes for victim in victims) >= short else []
 
     def _victims(self, short: int) -> list[LoadedModel]:
         """The least recently used idle models that free `short` bytes, or all the idle ones."""
@@ -299,7 +324,7 @@ class MemoryCache:
                 break
             if not loaded.users:
                 victims.append(loaded)
-                short -= loaded.size
+                short -= loaded.bytes
         return victims
 
     def _evict(self, idle: list[LoadedModel]) -> list[LoadedModel]:
@@ -325,8 +350,8 @@ class MemoryCache:
 
     def _retire(self, loaded: LoadedModel) -> None:
         del self._models[loaded.files.copy_id]
-        self._loaded -= loaded.size
-        self._leaving += loaded.size
+        self._loaded -= loaded.bytes
+        self._leaving += loaded.bytes
         self._unloading[loaded.files.name] += 1
         self.changes += 1
 
@@ -342,10 +367,10 @@ class MemoryCache:
     def _unload(self, models: list[LoadedModel], collect_garbage: bool = False) -> None:
         if not models:
             return
-        size, growth = sum(m.size for m in models), sum(m.growth for m in models)
+        size, growth = sum(m.bytes for m in models), sum(m.growth for m in models)
         try:
             with self._meter.unloading(size, growth, self.budget.bytes // _UNRETURNED_SHARE):
-                lingering = sum(map(self._drop_model, models))
+                lingering = sum(loaded.unload(self._unloaders) for loaded in models)
                 for loaded in models:
                     loaded.files.close()
                 if collect_garbage and lingering:
@@ -355,16 +380,3 @@ class MemoryCache:
                 self._leaving -= size
                 self._unloading -= Counter(loaded.files.name for loaded in models)
                 self._room.notify_all()
-
-    def _drop_model(self, loaded: LoadedModel) -> bool:
-        """Returns True if something still refers to the model, even if only the model itself."""
-        for unload in self._unloaders:
-            try:
-                unload(loaded.model)
-            except (Exception, SystemExit):  # No caller is to blame, and the model goes anyway.
-                log.exception("the unloader failed on %r", loaded.files.name)
-        model = loaded.model
-        loaded.model = loaded.runner = loaded.usual_call = None
-        watched = weakref.ref(model) if type(model).__weakrefoffset__ else None
-        del model
-        return watched is not None and watched() is not None

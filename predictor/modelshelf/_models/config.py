@@ -1,7 +1,7 @@
 """How a predictor loads and calls its models, once its arguments have been checked."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,6 +22,15 @@ class Timing(NamedTuple):
     overdue: float = 10.0  # A loader that has run for this long no longer holds others back.
     versions: float = 0.5  # A loaded model waits this long for the sidecar's list of versions.
     recheck: float = 0.1  # A load that waits looks at the clock and at memory this often.
+    outdated: float = 5.0  # A load in a worker that takes this long gives way to a newer revision.
+
+
+@dataclass(frozen=True)
+class Workers:
+    count: int
+    environments: Mapping[str, str]  # each one's Python, by its name
+    load_timeout: float | None
+    call_timeout: float | None
 
 
 @dataclass(frozen=True)
@@ -33,3 +42,5 @@ class Config:
     size_of: Callable[[Any], int] | None
     batching: Batching | None
     timing: Timing
+    idle_timeout: float | None = None
+    workers: Workers | None = None

@@ -1,7 +1,7 @@
 """Gets a model's files from the sidecar, and says which others to try if they do not load."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple
 
 from modelshelf_sidecar.contract.errors import (
@@ -60,6 +60,14 @@ class FileSource:
                 steps.append((key, step))
             on_error.pop_all()
         return LeaseTree(lease, steps)
+
+    def is_outdated(self, key: Key, files: LeaseTree) -> bool:
+        """Whether the sidecar now has other files for the key, or none."""
+        try:
+            with closing(self.lease(Candidate(key))) as current:
+                return current.revision_id != files.revision_id
+        except ModelShelfError as error:
+            return isinstance(error, ModelNotFound)
 
     def is_on_disk(self, key: Key) -> bool:
         """Also true if the sidecar does not answer, since `lease` then fails without a download."""

@@ -1,7 +1,7 @@
 """The Predictor's interface for code that serves requests on an event loop.
 
-The gateway and KServe's repository use only this. They see a model as a description and a call,
-never as an object, so the models could as well be in other processes.
+The gateway and KServe's repository use only this. They see a model as a description and a way to
+run jobs on it, never as an object, since the models may be in workers.
 """
 
 import time
@@ -10,7 +10,13 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-from modelshelf_sidecar.contract.errors import ModelNotFound, ModelShelfError, SidecarUnavailable
+from modelshelf_sidecar.contract.errors import (
+    BadRequest,
+    ModelNotFound,
+    ModelNotReady,
+    ModelShelfError,
+    SidecarUnavailable,
+)
 from modelshelf_sidecar.contract.names import parse_name, parse_version
 from modelshelf_sidecar.contract.wire import Refreshed
 
@@ -21,11 +27,11 @@ from .._sidecar.lease_tree import Key
 from .._sidecar.transport import Transport
 from .._threads.deadline import NO_DEADLINE, Deadline
 from .._threads.pool import ThreadPool
-from .batching import Batcher
-from .cache import ON_EVENT_LOOP, LoadedModel, MemoryCache
-from .calling import AsyncCaller
-from .config import Timing
+from .cache import ON_EVENT_LOOP, MemoryCache
+from .calling import Caller
+from .config import Config
 from .counters import LoadCounters
+from .loaded import LoadedModel
 from .manager import ModelManager
 
 T = TypeVar("T")
@@ -42,20 +48,28 @@ class ModelHandle:
     """A model that stays loaded until the block of `ModelHost.hold` ends."""
 
     def __init__(
-        self, loaded: LoadedModel, caller: AsyncCaller, deadline: Deadline, counters: LoadCounters
+        self, loaded: LoadedModel, caller: Caller, deadline: Deadline, counters: LoadCounters
     ) -> None:
         self.description = loaded.description
         self._loaded, self._caller, self._deadline = loaded, caller, deadline
         self._counters = counters
 
     async def call(self, input: Any, call: Call) -> Any:
-        return await self._caller.call(self._loaded, input, call, self._deadline)
+        future = self._caller.call(self._loaded, input, call, self._deadline)
+        return await self._caller.result(self._loaded, future, self._deadline)
 
-    def count_failure(self, error: BaseException) -> None:
-        """For the sidecar's metrics: the model failed on an input that it should have taken."""
-        code = error.code if isinstance(error, ModelShelfError) else ModelShelfError.code
-        self._counters.count_failures(code, 1)
-        self._counters.count_change()
+    async def run(self, job: Callable[..., T], *arguments: Any) -> T:
+        """Runs `job(model, *arguments)` where the model is. The sidecar counts its failures."""
+        try:
+            future = self._caller.run(self._loaded, job, arguments, self._deadline)
+            answer: T = await self._caller.result(self._loaded, future, self._deadline)
+        except (BadRequest, ModelNotReady):
+            raise
+        except ModelShelfError as error:
+            self._counters.count_failures(error.code, 1)
+            self._counters.count_change()
+            raise
+        return answer
 
     def object_if(self, kind: type[T]) -> T | None:
         """The model itself if it is of that class, for a framework that calls its own models."""
@@ -69,11 +83,11 @@ class ModelHost:
         transport: Transport,
         cache: MemoryCache,
         manager: ModelManager,
-        batcher: Batcher,
-        timing: Timing,
+        caller: Caller,
+        config: Config,
     ) -> None:
         self._transport, self._cache, self._manager = transport, cache, manager
-        self._caller, self._timing = AsyncCaller(cache, batcher), timing
+        self._caller, self._timing, self._runtime = caller, config.timing, config.runtime
         self._threads = ThreadPool("request", _BLOCKING_CALLS_AT_ONCE)
 
     @asynccontextmanager
@@ -97,6 +111,10 @@ class ModelHost:
             yield ModelHandle(loaded, self._caller, deadline, self._manager.counters)
         finally:
             self._cache.release(loaded, ON_EVENT_LOOP)
+
+    def outage(self) -> str | None:
+        """Why no model can be served, if that is so."""
+        return self._runtime._outage()
 
     def loaded(self) -> dict[str, list[int]]:
         """The versions in memory, by name."""

@@ -1,29 +1,21 @@
 """Runs the runtime's loader on one revision's files, and finds out how large the model is."""
 
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 
-from modelshelf_sidecar.contract.errors import (
-    CacheFull,
-    InvalidModel,
-    ModelShelfError,
-    ModelTooLarge,
-    ServerUnavailable,
-)
+from modelshelf_sidecar.contract.errors import CacheFull, ModelShelfError, ModelTooLarge
 from modelshelf_sidecar.contract.sizes import format_size
 from modelshelf_sidecar.model_settings.record import ModelSettings
 
-from .._sidecar.encoding import LOCALE_REMEDY, is_ascii_locale
 from .._sidecar.lease_tree import LeaseTree
 from .._threads.pool import outside_pool_limit
-from ..runtimes._base import Description
-from ..runtimes._example import run_example
-from .cache import LoadedModel, MemoryCache
+from .cache import MemoryCache
 from .config import Config
+from .jobs import ModelInWorker
+from .loaded import LoadedModel, explained, own_settings
 from .meter import Growth, MemoryMeter
 from .scheduler import Estimate, LoadScheduler, Turn
 from .state import KeyState, RevisionState
@@ -80,17 +72,24 @@ class Loader:
             )
         return Estimate(size, is_guess=revision.size is None, scratch=self._scratch(files))
 
-    def load(self, files: LeaseTree, revision: RevisionState, turn: Turn) -> LoadedModel:
-        """The model with its size. One that is larger than the whole budget is unloaded again."""
-        with _explained(files):
-            own = _own_settings(files)
-        loaded, growth = self._load_and_measure(files, own, revision, turn)
+    def load(
+        self, files: LeaseTree, revision: RevisionState, turn: Turn, check: Callable[[], None]
+    ) -> LoadedModel:
+        """The model with its size. One that is larger than the whole budget is unloaded again.
+
+        `check` is called now and then during a load that can be stopped, and raises to stop it.
+        """
+        with explained(files):
+            own = own_settings(files)
+            self._runtime._check_environment(own.environment)
+        load_and_measure = partial(self._load_and_measure, files, own, revision, turn, check)
+        loaded, growth = load_and_measure()
         # A library takes memory of its own at its first use, which a second load does not count.
         is_built_in = self._runtime._is_built_in and not own.loader
         is_hidden = is_built_in and growth.with_imports > files.bytes
         if not self._config.size_of and (is_hidden or loaded.size > self._budget.bytes):
             self._cache.discard(loaded)
-            loaded, _ = self._load_and_measure(files, own, revision, turn)
+            loaded, _ = load_and_measure()
         revision.was_refused = loaded.size > self._budget.bytes
         if revision.was_refused:
             self._cache.discard(loaded)
@@ -100,14 +99,24 @@ class Loader:
         return loaded
 
     def _load_and_measure(
-        self, files: LeaseTree, own: ModelSettings, revision: RevisionState, turn: Turn
+        self,
+        files: LeaseTree,
+        own: ModelSettings,
+        revision: RevisionState,
+        turn: Turn,
+        check: Callable[[], None],
     ) -> tuple[LoadedModel, Growth]:
         with self._meter.loading(files.bytes) as growth, outside_pool_limit():
             running = _RunningLoader(revision, partial(self._paused, turn, growth))
             token = _running.set(running)
             try:
-                loaded = self._open(files, own)
-                flaw = self._flaw_shown_by_example(loaded)
+                with explained(files):
+                    runner = self._runtime._load(files, own)
+                if isinstance(runner, ModelInWorker):
+                    growth = runner._wait_until_loaded(check)
+                loaded = LoadedModel.of(runner, files, self._config.batching)
+                del runner  # An error's traceback would keep it alive.
+                flaw = loaded.flaw_shown_by_example()
             finally:
                 running.has_ended = True
                 _running.reset(token)
@@ -121,21 +130,6 @@ class Loader:
             raise
         return loaded, growth
 
-    def _open(self, files: LeaseTree, own: ModelSettings) -> LoadedModel:
-        with _explained(files):
-            runner = self._runtime._load(files, own)
-        batching = runner._batching(self._config.batching)
-        about = Description(files.version, files.lease.revision, runner._signature, batching)
-        return LoadedModel(runner._exposed, runner, runner._usual_call, files, about)
-
-    def _flaw_shown_by_example(self, loaded: LoadedModel) -> ModelShelfError | None:
-        try:
-            with _explained(loaded.files, "its example fails: "):
-                run_example(loaded.runner, loaded.files.name, bool(loaded.description.batching))
-        except ModelShelfError as error:
-            return error
-        return None
-
     @contextmanager
     def _paused(self, turn: Turn, growth: Growth, may_block: bool) -> Iterator[None]:
         with self._meter.paused(growth), self._scheduler.paused(turn, may_block):
@@ -143,8 +137,7 @@ class Loader:
 
     def _size(self, loaded: LoadedModel, growth: Growth) -> int:
         if size_of := self._config.size_of:
-            with _explained(loaded.files, "size_of= failed: "):
-                return max(int(size_of(loaded.model)), 0)
+            return loaded.size_by(size_of)
         size = max(loaded.files.bytes, growth.bytes)
         # A share of what several loads took together is too rough to refuse a model on.
         return size if growth.alone else min(size, self._budget.bytes)
@@ -164,9 +157,9 @@ class Loader:
 
         For large models no room is made for that, or two that fit together would evict each other.
         """
-        is_measured_here = not (self._config.size_of or self._meter.is_remote)
+        is_measured = self._meter.is_measured and not self._config.size_of
         is_small = files.bytes <= self._budget.bytes // _SMALL_SHARE
-        return files.bytes * 3 // 2 if is_measured_here and is_small else 0
+        return files.bytes * 3 // 2 if is_measured and is_small else 0
 
     def _floor(self) -> int:
         """The least that a model counts for, so that no more than `max_models` fit."""
@@ -178,26 +171,3 @@ class Loader:
             f"{files} takes {format_size(size)}, "
             f"which is more than {self._budget}: raise memory_budget"
         )
-
-
-def _own_settings(files: LeaseTree) -> ModelSettings:
-    # Imported late, as `import modelshelf` should not pay for YAML.
-    from modelshelf_sidecar.model_settings.files import ModelFiles
-    from modelshelf_sidecar.model_settings.reading import read_own_settings
-
-    return read_own_settings(ModelFiles.at(files.lease.path, files.lease._beside, depth=0))
-
-
-@contextmanager
-def _explained(files: LeaseTree, step: str = "") -> Iterator[None]:
-    """Turns whatever the user's code raises, sys.exit included, into InvalidModel."""
-    try:
-        yield
-    except BaseException as error:
-        traceback.clear_frames(error.__traceback__)  # They hold half a model, and its files.
-        if isinstance(error, ServerUnavailable | CacheFull):
-            raise  # The model has no flaw, so no lower version is to serve in its place.
-        cause = error if isinstance(error, ModelShelfError) else f"{type(error).__name__}: {error}"
-        involves_unicode = isinstance(error, UnicodeError) or not f"{files.lease.path}".isascii()
-        hint = f"; {LOCALE_REMEDY}" if involves_unicode and is_ascii_locale() else ""
-        raise InvalidModel(f"cannot load {files}: {step}{cause}{hint}") from error

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from math import inf
 
 from modelshelf_sidecar.contract.errors import (
     InvalidModel,
@@ -28,11 +29,13 @@ from .._threads.fork import after_fork
 from .._threads.future import Future
 from .._threads.locks import PerKey
 from ..runtimes._interface import StepFailed
-from .cache import ON_EVENT_LOOP, LoadedModel, MemoryCache
+from .cache import ON_EVENT_LOOP, MemoryCache
 from .config import Config
 from .counters import LoadCounters
 from .files import Candidate, FileSource
+from .jobs import ModelInWorker
 from .load_threads import LoadThreads
+from .loaded import LoadedModel
 from .loader import Loader, waiting_for
 from .meter import MemoryMeter
 from .scheduler import LoadScheduler
@@ -45,12 +48,16 @@ _REMEMBERED_FAILURES = 1000
 _FLAWS = (InvalidModel, ModelTooLarge)  # errors of one revision, which another may not have
 
 
+class _Outdated(Exception):
+    """The sidecar has another revision for the key than the one that is loading."""
+
+
 class ModelManager:
     def __init__(
         self, transport: Transport, config: Config, cache: MemoryCache, meter: MemoryMeter
     ) -> None:
         self.counters = LoadCounters()
-        self._cache, self._timing = cache, config.timing
+        self._cache, self._timing, self._idle_timeout = cache, config.timing, config.idle_timeout
         self._keys: PerKey[Key, KeyState] = PerKey(
             lambda key: KeyState(key, Failures(1, config.timing.clock))
         )
@@ -72,7 +79,7 @@ class ModelManager:
 
     # Loading one key
 
-    def _load(self, state: KeyState, candidate: Candidate) -> LoadedModel:
+    def _load(self, state: KeyState, candidate: Candidate, patience: float = inf) -> LoadedModel:
         """Returns the model that now serves the key, acquired. The caller holds the key's lock."""
         key, me = state.key, threading.get_ident()
         # 1. Get the files from the sidecar, which fetches them if it must.
@@ -89,7 +96,8 @@ class ModelManager:
             with self._scheduler.turn(str(files), estimate, is_nested) as turn:
                 # 3. Run the loader, and measure what the model takes.
                 with self.counters.timed_load(asked_at):
-                    loaded = self._loader.load(files, revision, turn)
+                    check = partial(self._check_wanted, key, files, time.monotonic() + patience)
+                    loaded = self._loader.load(files, revision, turn, check)
                 # 4. Swap it in. The old model goes when its last call ends.
                 self._cache.admit(key, loaded, turn.reservation, me)
         return loaded
@@ -98,7 +106,7 @@ class ModelManager:
         """Loads what the sidecar has for the key, and remembers why if that fails."""
         state.last_files = None
         try:
-            loaded = self._load(state, Candidate(state.key))
+            loaded = self._load_current(state)
         except ModelShelfError as error:
             self._record_failure(state, Attempt.of(state.last_files), error)
             if may_fall_back and isinstance(error, _FLAWS) and (lower := self._lower(state, error)):
@@ -106,6 +114,21 @@ class ModelManager:
             raise
         self._clear_failure(state)
         return loaded
+
+    def _load_current(self, state: KeyState) -> LoadedModel:
+        """A load that hangs gives way to the revision that was published to replace it."""
+        patience = self._timing.outdated
+        while True:
+            try:
+                return self._load(state, Candidate(state.key), patience)
+            except _Outdated:
+                log.warning("gave up loading %s, which is out of date", state.last_files)
+                state.last_files = None
+                patience *= 2  # so that a slow model with frequent versions is loaded in the end
+
+    def _check_wanted(self, key: Key, files: LeaseTree, not_before: float) -> None:
+        if time.monotonic() >= not_before and self._files.is_outdated(key, files):
+            raise _Outdated
 
     def _lower(self, state: KeyState, flaw: ModelShelfError) -> LoadedModel | None:
         """The first lower version that loads."""
@@ -327,15 +350,25 @@ class ModelManager:
         """Lets the next load of this model be tried at once."""
         self._revisions.clear_failures(name)
 
+    def evict_unused(self) -> None:
+        if self._idle_timeout:
+            self._cache.evict_unused(self._idle_timeout, self._timing.clock())
+
     def loading(self) -> set[Key]:
         with self._lock:
             return {state.key for state in self._keys.values() if state.is_loading}
 
     def failures(self) -> dict[Key, LoadFailure]:
+        """Of loads, and of loaded models that have ended their workers."""
+        faults = {
+            key: LoadFailure(Attempt.of(loaded.files), fault)
+            for key, loaded in self._cache.serving()
+            if isinstance(runner := loaded.runner, ModelInWorker)
+            if (fault := runner._last_fault())
+        }
         with self._lock:
-            return {
-                key: last for key, state in self._failed.items() if (last := state.last_failure)
-            }
+            states = self._failed.items()
+            return faults | {key: last for key, state in states if (last := state.last_failure)}
 
     def wait_until_idle(self) -> None:
         """Waits for the loads and unloads that are under way, but not for one that hangs."""

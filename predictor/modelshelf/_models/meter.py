@@ -2,17 +2,19 @@
 
 import ctypes
 import gc
+import os
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 from modelshelf_sidecar.contract.errors import BadRequest
 
 from .._threads.fork import after_fork
-from .budget import Capacity, container_capacity
+from .container import Capacity, container_capacity
 
 _NOISE_BYTES = 128 << 10
 # A load that imports more modules than this has grown by a library, which is no part of its model.
@@ -34,7 +36,8 @@ class Growth:
 class MemoryMeter:
     """A process has one figure for all its loads. Loads that overlap divide it by their files."""
 
-    is_remote = False
+    is_remote = False  # The models are in another process, which can be slow to unload them.
+    is_measured = True
 
     def __init__(self) -> None:
         self._reset()
@@ -61,7 +64,7 @@ class MemoryMeter:
         try:
             yield growth
         finally:
-            self._trim()  # What the load needed only on the way is not the model's.
+            self.trim()  # What the load needed only on the way is not the model's.
             with self._lock:
                 self._divide_growth()
                 self._running.remove(growth)
@@ -93,7 +96,7 @@ class MemoryMeter:
         """
         before = self._in_use()
         yield
-        self._trim()
+        self.trim()
         with self._lock:
             self._last -= growth  # so that the loads that are running do not seem to shrink
             self._unreturned += max(size - (before - self._in_use()), 0)
@@ -102,7 +105,7 @@ class MemoryMeter:
         if overdue:
             before = self._in_use()
             gc.collect()
-            self._trim()
+            self.trim()
             if tolerance:
                 is_futile = before - self._in_use() < tolerance // 4
                 self._tolerance_factor = (
@@ -123,10 +126,10 @@ class MemoryMeter:
         """What is in use without mapped files, whose pages come in as other models run."""
         return _host_memory()[1]
 
-    def _trim(self) -> None:
+    def trim(self) -> None:
         # glibc keeps freed memory for itself unless it is told otherwise.
-        if trim := getattr(_libc(), "malloc_trim", None):
-            trim(0)
+        if malloc_trim := getattr(_libc(), "malloc_trim", None):
+            malloc_trim(0)
 
 
 class _CudaMeter(MemoryMeter):
@@ -153,15 +156,15 @@ class _CudaMeter(MemoryMeter):
 
     private_bytes = _in_use
 
-    def _trim(self) -> None:
+    def trim(self) -> None:
         self._cuda.empty_cache()
-        super()._trim()
+        super().trim()
 
 
-class _RemoteMeter(MemoryMeter):
+class RemoteMeter(MemoryMeter):
     """For models in another process, whose memory cannot be measured from here."""
 
-    is_remote = True
+    is_remote, is_measured = True, False
 
     def private_bytes(self) -> int:
         return 0
@@ -178,15 +181,25 @@ class _RemoteMeter(MemoryMeter):
 @cache
 def meter_for(device: str, is_remote: bool = False) -> MemoryMeter:
     if is_remote:
-        return _RemoteMeter()
+        return RemoteMeter()
     return _CudaMeter(device) if device.startswith("cuda") else MemoryMeter()
 
 
 def _host_memory() -> tuple[int, int]:
+    return memory_of(_process(os.getpid()))
+
+
+def memory_of(process: Any) -> tuple[int, int]:
+    """What it has resident, with and without mapped files."""
+    memory = process.memory_info()
+    return memory.rss, memory.rss - getattr(memory, "shared", 0)
+
+
+@cache
+def _process(pid: int) -> Any:
     import psutil  # Imported late: a program that only uses the clients never needs it.
 
-    memory = psutil.Process().memory_info()
-    return memory.rss, memory.rss - getattr(memory, "shared", 0)
+    return psutil.Process(pid)
 
 
 @cache

@@ -21,7 +21,8 @@ from .._sidecar import calls
 from .._sidecar.lease_tree import Key, LeaseTree
 from .._sidecar.transport import Transport
 from .._threads.fork import after_fork
-from .cache import LoadedModel, MemoryCache
+from .cache import MemoryCache
+from .loaded import LoadedModel
 from .manager import ModelManager
 from .state import LoadFailure
 
@@ -141,6 +142,7 @@ class Reporter:
     def _keep_to_budget(self) -> None:
         self._cache.budget.update()
         self._cache.trim()
+        self._manager.evict_unused()
 
     def _changes(self) -> int:
         return self._cache.changes + self._manager.counters.changes

@@ -157,7 +157,7 @@ class LoadScheduler:
     # The caller of each of the following holds the lock.
 
     def _may_run(self, turn: Turn) -> bool:
-        if self._meter.is_remote:  # A model server has its own limit, and its memory is not ours.
+        if not self._meter.is_measured:  # A model server has its own limit, and its own memory.
             return True
         if not (running := self._running()):
             return True

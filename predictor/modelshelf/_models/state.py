@@ -9,7 +9,7 @@ from modelshelf_sidecar.shared.bounded import BoundedDict
 from .._sidecar.lease_tree import Key, LeaseTree, RevisionId
 from .._threads.future import Future
 from .._threads.locks import ForkSafeLock, PerKey
-from .cache import LoadedModel
+from .loaded import LoadedModel
 
 _REMEMBERED_REVISIONS = 10_000
 

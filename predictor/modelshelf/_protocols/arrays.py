@@ -10,6 +10,9 @@ from modelshelf_sidecar.contract.errors import BadRequest
 
 from .signature import Spec
 
+_TEXTS = (str, bytes, numpy.str_, numpy.bytes_)
+_MAX_DIMENSIONS = 65  # NumPy refuses more.
+
 
 def cast(name: str, value: Any, spec: Spec) -> Any:
     """Among floats, None is a missing value, and so becomes NaN."""
@@ -19,7 +22,7 @@ def cast(name: str, value: Any, spec: Spec) -> Any:
         if wanted.kind == "O":  # As objects, since NumPy's texts lose a last NUL.
             convert = _bytes if spec.as_bytes else _text
             return numpy.vectorize(convert, [object])(numpy.asarray(value, object))
-        array = numpy.asarray(value)
+        array = as_array(value)
         if array.dtype.kind == "O" and all(map(_is_number_or_none, array.flat)):
             array = array.astype(float) if wanted.kind == "f" else numpy.asarray(array.tolist())
         if array.dtype.kind == "f" and wanted == "uint64" and isinstance(value, list):
@@ -35,6 +38,21 @@ def cast(name: str, value: Any, spec: Spec) -> Any:
     raise BadRequest(
         f"the input {name!r} takes {holds}, which cannot hold {reprlib.repr(value):.80}"
     )
+
+
+def as_array(value: Any) -> Any:
+    """Texts stay objects. NumPy's own would each be as long as the longest, and take in numbers."""
+    level = [value]
+    for _ in range(_MAX_DIMENSIONS):
+        if not (kinds := set(map(type, level))).isdisjoint(_TEXTS):
+            array = numpy.asarray(value, object)
+            if any(type(item) in (list, tuple) for item in array.flat):
+                raise ValueError("the lists differ in length")  # as NumPy does for numbers
+            return array
+        if kinds.isdisjoint((list, tuple)):
+            break
+        level = [item for part in level if type(part) in (list, tuple) for item in part]
+    return numpy.asarray(value)
 
 
 def dtype_named(name: str | None) -> Any:

@@ -10,7 +10,7 @@ import numpy
 
 from modelshelf_sidecar.contract.errors import BadRequest, InvalidModel
 
-from .arrays import cast
+from .arrays import as_array, cast
 from .bodies import from_base64
 from .payloads import Table
 from .signature import Spec
@@ -139,7 +139,7 @@ def _numbers(values: Any, column: Column) -> Any:
     if isinstance(values, numpy.ndarray) and values.dtype.kind in "biuf":
         return values
     with suppress(ValueError, TypeError, OverflowError):
-        array = numpy.asarray(_listed(values))
+        array = as_array(_listed(values))
         if array.ndim == 1:
             return array if array.dtype.kind in "biuf" else numpy.asarray(_listed(values), float)
     unfit = next((v for v in values if not isinstance(v, int | float | None)), values[0])

@@ -22,8 +22,8 @@ _QUOTED_PATH = r"(?<=')/[^']*(?=')|(?<=\")/[^\"]*(?=\")"
 _PLACE = re.compile(f"{_ADDRESS}|{_HOST}|{_QUOTED_PATH}|{_PATH}")
 _VERSIONS = re.compile(r"has no version \d+.*|has been deleted at its source|gone from its source")
 _ARGUMENT = re.compile(
-    r"\b(?:(trust_code)=True|(loader|runtime|device|max_batch_size|max_batch_delay)=(?![\w'\"])"
-    r"|(memory_budget|disk_budget|cache_dir)\b=?)"
+    r"\b(?:(trust_code)=True|(loader|runtime|device|workers|environment|max_batch_\w+)s?=(?![\w'\"-])"
+    r"|(memory_budget|disk_budget|cache_dir|(?:load|call)_timeout)\b=?)"
 )
 
 
@@ -38,10 +38,6 @@ def for_callers(error: errors.ModelShelfError, name: str) -> str:
         if isinstance(error, kind):
             return f"{message}: try again, and see the server's log for the cause"
     return without_places(str(error))
-
-
-def model_failure(error: BaseException) -> str:
-    return without_places(f"the model failed with {type(error).__name__}: {error}")
 
 
 def without_places(message: str) -> str:

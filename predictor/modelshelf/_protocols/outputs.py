@@ -11,6 +11,7 @@ import numpy
 
 from modelshelf_sidecar.contract.errors import BadRequest
 
+from .arrays import as_array
 from .inputs import position_in
 from .payloads import are_records, as_columns, as_records
 from .signature import Signature
@@ -120,16 +121,13 @@ def _array(value: Any) -> Any:
         value = value.detach().cpu()
         value = value.float() if "bfloat" in str(value.dtype) else value  # NumPy lacks that.
     value = _dense(value)
-    if isinstance(value, list) and all(isinstance(item, str | bytes) for item in value) and value:
-        return numpy.fromiter(value, object)  # NumPy's texts would each be as long as the longest.
     try:
-        array = numpy.asarray(value)
+        array = as_array(value)
     except ValueError:  # Its rows differ in length.
         array = numpy.fromiter(value, object)
     if array.dtype.kind not in "SUO":
         return array
-    # From the value again, since NumPy's texts lose a last NUL.
-    items = list((array if array.dtype.kind == "O" else numpy.asarray(value, object)).flat)
+    items = array.ravel().tolist()
     kinds = set(map(type, items))
     if kinds in ({bool}, {float}) or (kinds == {int} and max(map(abs, items)) < 2**63):
         return numpy.asarray(items).reshape(array.shape)

@@ -48,9 +48,9 @@ class Tensor(msgspec.Struct):
     parameters: _Parameters | None = None
 
 
-def split(body: bytes, headers: Mapping[str, str]) -> tuple[bytes, memoryview]:
-    """The JSON, and the binary tensors behind it."""
-    length = headers.get(JSON_LENGTH, str(len(body)))
+def split(body: bytes, json_length: str | None) -> tuple[bytes, memoryview]:
+    """The JSON, and the binary tensors behind it. `json_length` is that header's value."""
+    length = str(len(body)) if json_length is None else json_length
     if not (length.isdecimal() and len(length) < 12 and int(length) <= len(body)):
         raise BadRequest(f"{JSON_LENGTH} must be the JSON's length, which is at most {len(body)}")
     return body[: int(length)], memoryview(body)[int(length) :]

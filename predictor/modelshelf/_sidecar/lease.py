@@ -62,6 +62,23 @@ class Lease:
         source = Path(local_spelling(self._source))
         return source if source.is_dir() and source.resolve() != self.path else None
 
+    def _answer(self) -> Loaded:
+        """For a worker, which makes a lease of it that holds nothing."""
+        answer: Loaded = {
+            "name": self.name,
+            "path": self._sidecar_path,
+            "version": self.version,
+            "revision": self.revision,
+            "bytes": self.bytes,
+            "local": self.local,
+            "hit": self.hit,
+            "lock": self._lock_file,
+            "lease": None,
+        }
+        if self._source:
+            answer["source"] = self._source
+        return answer
+
     def close(self) -> None:
         self._hold = None
         _entered.discard(self)

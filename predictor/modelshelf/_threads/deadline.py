@@ -59,7 +59,7 @@ class Deadline:
 
         future.when_done(wake)
         try:
-            if self.end is not None:
+            if self.end is not None and future.can_be_cancelled:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self.end - time.monotonic()):
                         await done.wait()

@@ -21,6 +21,10 @@ class Future(Generic[T]):
         self._error: BaseException | None = None
         self._callbacks: deque[Callable[[], object]] = deque()
 
+    @property
+    def can_be_cancelled(self) -> bool:
+        return not self._taken.locked()
+
     def begin(self) -> bool:
         """False if it was cancelled first."""
         return self._taken.acquire(blocking=False)

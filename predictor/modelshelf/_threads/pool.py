@@ -100,8 +100,8 @@ def outside_pool_limit() -> Iterator[None]:
 class KeyedThreadPool:
     """A pool in which one key gets only some of the threads, so a slow model delays no other."""
 
-    def __init__(self, name: str, per_key: int, total: int) -> None:
-        self._pool, self._per_key = ThreadPool(name, total), per_key
+    def __init__(self, name: str, total: int) -> None:
+        self._pool = ThreadPool(name, total)
         self._reset()
         after_fork(self, KeyedThreadPool._reset)
 
@@ -110,11 +110,11 @@ class KeyedThreadPool:
         self._queues: dict[Hashable, deque[tuple[Future[Any], Callable[[], Any]]]] = {}
         self._running: Counter[Hashable] = Counter()
 
-    def submit(self, key: Hashable, work: Callable[[], T]) -> Future[T]:
+    def submit(self, key: Hashable, work: Callable[[], T], at_once: int) -> Future[T]:
         future: Future[T] = Future()
         with self._lock:
             self._queues.setdefault(key, deque()).append((future, work))
-            if self._running[key] < self._per_key:
+            if self._running[key] < at_once:
                 self._pool.start(partial(self._drain, key))
                 self._running[key] += 1
         return future

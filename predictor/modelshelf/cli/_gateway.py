@@ -12,17 +12,24 @@ from modelshelf_sidecar.config.options import GATEWAY_OPTIONS, OPTIONS
 from modelshelf_sidecar.config.settings import Settings, check_listen, checked, read_and_start_log
 from modelshelf_sidecar.contract.addresses import parse_address
 from modelshelf_sidecar.contract.errors import BadRequest
+from modelshelf_sidecar.contract.sizes import parse_size
 
-from .._arguments import make_config
+from .._arguments import MAX_WORKERS, make_config
+from .._models.config import Config
+from .._models.container import container_capacity, container_cores
+from .._protocols.messages import with_flags
 from .._sidecar.embedded import EmbeddedTransport
 from .._sidecar.sources import Sources, identity
 from .._sidecar.transport import Transport
 from ..predictor import Predictor, host_of
-from ._plugins import imported, runtime_from
+from ..runtimes._by_name import LoaderByName, imported_loader
+from ._plugins import runtime_from
 
 GATEWAY_ADDRESS = "127.0.0.1:8080"
 
 _OWN = ("listen", "token_file", "preload", "log_format")  # of the settings that serve has too
+_OTHERS_BYTES = 384 << 20  # for the gateway itself, its sidecar and the workers' libraries
+_WORKER_BYTES = 256 << 20  # for a worker's calls, and for a library that it imports by itself
 
 
 def gateway(arguments: Namespace) -> None:
@@ -38,24 +45,42 @@ def gateway(arguments: Namespace) -> None:
     from ..gateway._server import serve
 
     token, sidecar = settings.token(), own.pop("sidecar", None)
-    if "loader" in own:
-        own["loader"] = imported(own["loader"], "--loader")
-    if "runtime" in own:
-        own["runtime"] = runtime_from(own["runtime"])
+    config = _config(own)
     connect: Callable[[], Transport]
     if flags["sidecar"] or (sidecar and not (flags["models"] or flags["model"])):
         _refuse_flags_of_serve(flags)
         connect = partial(Transport, sidecar, token)
     else:
         connect = partial(_own_sidecar, flags, checked(settings), given)
-    # A garbage collection stops every request, for a tenth of a second once torch is imported.
-    # Frozen objects are not looked through. The last freeze comes before the first model loads,
-    # since a frozen model would never be freed.
-    if own.keys().isdisjoint(["loader", "runtime"]):
-        own["after_import"] = cache(gc.freeze)
-    gc.freeze()
-    with Predictor._from_config(make_config(**own), connect) as predictor:
+    gc.freeze()  # A garbage collection stops every request, and does not look through these.
+    with Predictor._from_config(config, connect) as predictor:
         serve(host_of(predictor), Timeouts(), settings.listen, token, settings.preload)
+
+
+def _config(own: dict[str, Any]) -> Config:
+    """`own` has the gateway's settings, which become a Predictor's arguments."""
+    own["environments"] = own.pop("environment", None)
+    if "runtime" in own:
+        own["runtime"] = runtime_from(own["runtime"])
+    own.setdefault("workers", _usual_workers(own.get("memory_budget"), own.get("device", "cpu")))
+    if "loader" in own:
+        own["loader"] = (LoaderByName if own["workers"] else imported_loader)(own["loader"])
+    elif not (own["workers"] or "runtime" in own):
+        # The last freeze comes before the first model loads, as a frozen one would never be freed.
+        own["after_import"] = cache(gc.freeze)
+    try:
+        return make_config(**own)
+    except BadRequest as error:
+        raise BadRequest(with_flags(str(error))) from None
+
+
+def _usual_workers(memory_budget: str | None, device: str) -> int:
+    """One for each core, as far as the memory outside the budget allows. A GPU gets one."""
+    if device.strip().lower() != "cpu":
+        return 1
+    capacity = container_capacity().bytes
+    spare = capacity - parse_size(memory_budget or "50%").bytes_of(capacity) - _OTHERS_BYTES
+    return max(min(container_cores(), spare // _WORKER_BYTES, MAX_WORKERS), 1)
 
 
 def _refuse_flags_of_serve(flags: dict[str, Any]) -> None:

@@ -1,15 +1,13 @@
-"""What --loader and --runtime name."""
+"""What --runtime names."""
 
 import inspect
-import os
-import pkgutil
-import sys
 from typing import Any
 
 from modelshelf_sidecar.contract.durations import parse_duration
-from modelshelf_sidecar.contract.errors import BadRequest, ModelShelfError
+from modelshelf_sidecar.contract.errors import BadRequest
 
 from .. import servers
+from ..runtimes._by_name import imported
 from ..runtimes._interface import Runtime
 
 _SERVERS = {
@@ -18,23 +16,6 @@ _SERVERS = {
     "torchserve": "TorchServe",
     "torchserve-handlers": "TorchServeHandlers",
 }
-
-
-def imported(name: str, flag: str) -> Any:
-    """The current folder comes last, so that a user's yaml.py does not stand in for ours."""
-    module, colon, inside = name.partition(":")
-    if not (colon and inside) or "/" in module:
-        raise BadRequest(
-            f"{flag} takes MODULE:NAME, such as my_models:load for `load` in my_models.py, "
-            "which is in the current folder or on PYTHONPATH"
-        )
-    sys.path.append(os.getcwd())
-    try:
-        return pkgutil.resolve_name(f"{module.removesuffix('.py')}:{inside}")
-    except ModelShelfError:
-        raise
-    except Exception as error:
-        raise BadRequest(f"{flag}: cannot import {name}: {type(error).__name__}: {error}") from None
 
 
 def runtime_from(text: str) -> Runtime:

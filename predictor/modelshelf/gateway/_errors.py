@@ -8,29 +8,32 @@ from modelshelf_sidecar.contract.errors import ModelShelfError
 from modelshelf_sidecar.shared.http_server.router import ErrorAnswer, answer_for
 from modelshelf_sidecar.shared.text import one_line
 
-from .._protocols.messages import MAX_MESSAGE, for_callers, model_failure, with_flags
-from ._routes import json_response
+from .._inference import ModelFailed
+from .._protocols.messages import MAX_MESSAGE, for_callers, with_flags, without_places
+from ._routes import Answer, json_answer
 
 log = logging.getLogger("modelshelf")
 
 
-def error_response(request: web.BaseRequest, name: str, error: BaseException) -> web.Response:
+def error_answer(request: web.BaseRequest, name: str, error: Exception) -> Answer:
     answer = answer_for(error)
-    if answer is None:  # The model raised it, and its author needs the place.
+    if answer is None:
         log.exception("failed on %s %r", request.method, request.path)
-        answer = ErrorAnswer(500, ModelShelfError.code, model_failure(error), {})
+        message = without_places(f"the gateway failed with {type(error).__name__}: {error}")
+        answer = ErrorAnswer(500, ModelShelfError.code, message, {})
     elif isinstance(error, ModelShelfError):
         message = for_callers(error, name)
         # Anyone can ask for any number of unknown names, and the sidecar logs those within limits.
-        if answer.status == 500 or (message != answer.message and answer.status > 404):
+        is_notable = answer.status == 500 or (message != answer.message and answer.status > 404)
+        if is_notable and not isinstance(error, ModelFailed):  # That has been logged in full.
             log.warning("%d for %r: %s", answer.status, name, with_flags(one_line(answer.message)))
         answer = answer._replace(message=message)
     message = with_flags(answer.message)[:MAX_MESSAGE]
     body: dict[str, object] = {"error": message}
     if (path := request.rel_url.raw_path).startswith("/predictions/"):  # as TorchServe has it
-        body = {"code": answer.status, "type": type(error).__name__, "message": message}
+        kind = error.kind if isinstance(error, ModelFailed) else type(error).__name__
+        body = {"code": answer.status, "type": kind, "message": message}
     elif path.startswith("/invocations"):  # as MLflow has it
         body |= {"error_code": answer.code.upper(), "message": message}
-    response = json_response(body, answer.status)
-    response.headers.update(answer.headers)
-    return response
+    plain = json_answer(body, answer.status)
+    return plain._replace(headers={**plain.headers, **answer.headers})

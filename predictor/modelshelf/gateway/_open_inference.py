@@ -6,20 +6,21 @@ from importlib.metadata import version
 from typing import Any, TypeVar
 
 import msgspec
-from aiohttp import web
 
 from modelshelf_sidecar.contract.errors import BadRequest, ModelNotReady
 
 from .._inference import answer_in_tensors
+from .._models.jobs import LocalModel
 from .._protocols import tensors as protocol
 from .._protocols.bodies import parse_json
 from .._protocols.payloads import NamedTensors
 from .._protocols.signature import Spec
-from ._routes import MODEL, GatewayRequest, Route, json_response
+from ._routes import MODEL, Answer, GatewayRequest, Route, json_answer
 
 T = TypeVar("T")
 
 MAX_TEXTS = 1 << 20  # in one tensor
+MAX_OPTIONS_BYTES = 1 << 20
 
 
 class _Output(msgspec.Struct):
@@ -42,8 +43,12 @@ class _Load(msgspec.Struct):
     parameters: dict[str, Any] | None = None
 
 
-async def infer(request: GatewayRequest) -> web.Response:
-    head, binary = protocol.split(request.body, request.headers)
+async def infer(request: GatewayRequest) -> Answer:
+    return await request.run(_infer, request.headers.get(protocol.JSON_LENGTH))
+
+
+def _infer(model: LocalModel, sent: bytes, json_length: str | None) -> Answer:
+    head, binary = protocol.split(sent, json_length)
     inference = _parsed(head, _InferenceRequest)
     asked = {output.name: output.parameters or {} for output in inference.outputs or ()}
     if any(parameters.get("classification") for parameters in asked.values()):
@@ -55,54 +60,54 @@ async def infer(request: GatewayRequest) -> web.Response:
         {t.name: t.parameters.content_type for t in inference.inputs if t.parameters},
         are_columns=parameters.get("content_type") == "pd",
     )
-    async with request.hold() as model:
-        arrays = await answer_in_tensors(model, tensors, parameters, list(asked))
+    arrays = answer_in_tensors(model, tensors, parameters, list(asked))
     usual = parameters.get("binary_data_output")
     in_binary = [name for name in arrays if asked.get(name, {}).get("binary_data", usual)]
     served = str(model.description.version)
-    message = {"model_name": request.name, "model_version": served, "id": inference.id or ""}
-    body, headers = protocol.encode(message, "outputs", arrays, in_binary)
-    return web.Response(body=body, headers=headers)
+    message = {"model_name": model.name, "model_version": served, "id": inference.id or ""}
+    return Answer(*protocol.encode(message, "outputs", arrays, in_binary))
 
 
-async def server_metadata(request: GatewayRequest) -> web.Response:
+async def server_metadata(request: GatewayRequest) -> Answer:
     extensions = ["binary_tensor_data", "model_repository"]
-    return json_response({"name": "modelshelf", "version": _VERSION, "extensions": extensions})
+    return json_answer({"name": "modelshelf", "version": _VERSION, "extensions": extensions})
 
 
-async def live(request: GatewayRequest) -> web.Response:
-    return json_response({"live": True})
+async def live(request: GatewayRequest) -> Answer:
+    if outage := request.gateway.models.outage():
+        raise ModelNotReady(outage)
+    return json_answer({"live": True})
 
 
-async def ready(request: GatewayRequest) -> web.Response:
-    if not request.gateway.is_ready:
-        raise ModelNotReady("the gateway is preloading or stopping: ask again")
-    return json_response({"ready": True})
+async def ready(request: GatewayRequest) -> Answer:
+    if why := request.gateway.why_not_ready:
+        raise ModelNotReady(f"{why}: ask again")
+    return json_answer({"ready": True})
 
 
-async def model_metadata(request: GatewayRequest) -> web.Response:
+async def model_metadata(request: GatewayRequest) -> Answer:
     """Only a loaded model can tell of its tensors."""
     async with request.hold() as model:
         versions = await request.gateway.models.versions(request.name)
     signature = model.description.signature
     tensors = {"inputs": _described(signature.inputs), "outputs": _described(signature.offered)}
     about = {"name": request.name, "versions": list(map(str, versions)), "platform": "modelshelf"}
-    return json_response(about | tensors)
+    return json_answer(about | tensors)
 
 
-async def model_ready(request: GatewayRequest) -> web.Response:
+async def model_ready(request: GatewayRequest) -> Answer:
     if not request.gateway.models.is_loaded(request.name, request.version):
         await request.gateway.models.versions(request.name, request.version)
-    return json_response({"name": request.name, "ready": True})
+    return json_answer({"name": request.name, "ready": True})
 
 
-async def list_loaded(request: GatewayRequest) -> web.Response:
-    return json_response({"models": list(request.gateway.models.loaded())})
+async def list_loaded(request: GatewayRequest) -> Answer:
+    return json_answer({"models": list(request.gateway.models.loaded())})
 
 
-async def index(request: GatewayRequest) -> web.Response:
+async def index(request: GatewayRequest) -> Answer:
     models = request.gateway.models
-    names = [] if _parsed(request.body or b"{}", _Index).ready else await models.names()
+    names = [] if _options(request, _Index).ready else await models.names()
     loaded = models.loaded()
     entries = [{"name": name} for name in names if name not in loaded]
     entries += (
@@ -110,19 +115,19 @@ async def index(request: GatewayRequest) -> web.Response:
         for name in loaded
         for number in loaded[name]
     )
-    return json_response(sorted(entries, key=lambda entry: entry["name"]))
+    return json_answer(sorted(entries, key=lambda entry: entry["name"]))
 
 
-async def load(request: GatewayRequest) -> web.Response:
-    if _parsed(request.body or b"{}", _Load).parameters:
+async def load(request: GatewayRequest) -> Answer:
+    if _options(request, _Load).parameters:
         raise BadRequest("a model's config and files come from its source: upload them there")
     await request.gateway.models.load(request.name)
-    return json_response({"name": request.name, "load": True})
+    return json_answer({"name": request.name, "load": True})
 
 
-async def unload(request: GatewayRequest) -> web.Response:
+async def unload(request: GatewayRequest) -> Answer:
     await request.gateway.models.unload_async(request.name)
-    return json_response({"name": request.name, "unload": True})
+    return json_answer({"name": request.name, "unload": True})
 
 
 _VERSION = version("modelshelf")
@@ -145,6 +150,13 @@ def _parsed(body: bytes, kind: type[T]) -> T:
         return msgspec.convert(parse_json(body), kind)
     except msgspec.ValidationError as error:
         raise BadRequest(f"the request is not of the Open Inference Protocol: {error}") from None
+
+
+def _options(request: GatewayRequest, kind: type[T]) -> T:
+    """They are parsed on the event loop, so they must be small."""
+    if len(request.body) > MAX_OPTIONS_BYTES:
+        raise BadRequest(f"this route takes at most {MAX_OPTIONS_BYTES >> 20} MiB, and no files")
+    return _parsed(request.body or b"{}", kind)
 
 
 def _check_sizes(tensors: list[protocol.Tensor]) -> None:

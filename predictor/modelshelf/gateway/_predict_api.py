@@ -1,20 +1,23 @@
 """`POST /v1/models/NAME:predict`, as TensorFlow Serving and KServe have it."""
 
-from aiohttp import web
+from modelshelf_sidecar.contract.errors import ModelNotReady
 
 from .._inference import answer_in_json
+from .._models.jobs import LocalModel
 from .._protocols.bodies import PREDICT_KEYS, parse_body, request_in
-from ._routes import MODEL, GatewayRequest, Route, json_response
+from ._routes import MODEL, Answer, GatewayRequest, Route, json_answer
 
 
-async def predict(request: GatewayRequest) -> web.Response:
-    asked = request_in(body := parse_body(request.body), PREDICT_KEYS)
-    async with request.hold() as model:
-        output = await answer_in_json(model, asked)
-    return json_response({"predictions" if "instances" in body else "outputs": output})
+async def predict(request: GatewayRequest) -> Answer:
+    return await request.run(_predict)
 
 
-async def status(request: GatewayRequest) -> web.Response:
+def _predict(model: LocalModel, sent: bytes) -> Answer:
+    output = answer_in_json(model, request_in(body := parse_body(sent), PREDICT_KEYS))
+    return json_answer({"predictions" if "instances" in body else "outputs": output})
+
+
+async def status(request: GatewayRequest) -> Answer:
     """It has the fields of both servers. A version is available if a request could load it."""
     versions = await request.gateway.models.versions(request.name, request.version)
     states = [
@@ -26,11 +29,13 @@ async def status(request: GatewayRequest) -> web.Response:
         for n in reversed(versions)
         if request.version in (None, n)
     ]
-    return json_response({"name": request.name, "ready": True, "model_version_status": states})
+    return json_answer({"name": request.name, "ready": True, "model_version_status": states})
 
 
-async def alive(request: GatewayRequest) -> web.Response:
-    return json_response({"status": "alive"})
+async def alive(request: GatewayRequest) -> Answer:
+    if outage := request.gateway.models.outage():
+        raise ModelNotReady(outage)
+    return json_answer({"status": "alive"})
 
 
 ROUTES = [

@@ -1,13 +1,15 @@
-"""What the protocols' modules declare their routes with, and what a handler is given."""
+"""What the protocols' modules declare their routes with, and what a handler is given.
+
+Workers import those modules for their jobs, so none of them imports aiohttp.
+"""
 
 import json
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from aiohttp import web
-
+from .._inference import serving
 from .._models.host import ModelHandle, ModelHost
 from ._limits import Timeouts
 
@@ -15,11 +17,21 @@ from ._limits import Timeouts
 MODEL = r"(?P<name>.+?)(?:/versions/(?P<version>[^/]+))?"
 
 
+class Answer(NamedTuple):
+    body: bytes
+    headers: Mapping[str, str]
+    status: int = 200
+
+
 @dataclass
 class Gateway:
     models: ModelHost
     timeouts: Timeouts
-    is_ready: bool = False
+    is_started: bool = False  # It has tried its preloads, and is not yet stopping.
+
+    @property
+    def why_not_ready(self) -> str | None:
+        return self.models.outage() if self.is_started else "the gateway is preloading or stopping"
 
 
 @dataclass(slots=True)
@@ -36,14 +48,18 @@ class GatewayRequest:
         models, timeouts = self.gateway.models, self.gateway.timeouts
         return models.hold(self.name, self.version, timeouts.model, timeouts.sidecar)
 
+    async def run(self, job: Callable[..., Answer], *arguments: Any) -> Answer:
+        """Runs `job(model, body, *arguments)` where the model is, so no body is parsed here."""
+        async with self.hold() as model:
+            return await model.run(serving, job, self.body, *arguments)
+
 
 class Route(NamedTuple):
     methods: str  # with spaces between them
     path: str  # a pattern, which may have the groups `name` and `version`
-    handler: Callable[[GatewayRequest], Awaitable[web.Response]]
+    handler: Callable[[GatewayRequest], Awaitable[Answer]]
     is_open: bool = False  # It needs no token, and answers under any load.
 
 
-def json_response(answer: object, status: int = 200) -> web.Response:
-    body = json.dumps(answer).encode()
-    return web.Response(body=body, status=status, content_type="application/json")
+def json_answer(answer: object, status: int = 200) -> Answer:
+    return Answer(json.dumps(answer).encode(), {"Content-Type": "application/json"}, status)

@@ -50,7 +50,7 @@ async def _serve(gateway: Gateway, guard: Guard, address: Address, preload: Iter
         await signalled.wait()
         signalled.clear()
         warming.cancel()
-        gateway.is_ready = False
+        gateway.is_started = False
 
 
 async def _warm_up(gateway: Gateway, names: Iterable[str]) -> None:
@@ -69,4 +69,4 @@ async def _warm_up(gateway: Gateway, names: Iterable[str]) -> None:
                 return
 
     await asyncio.gather(*map(load, names))
-    gateway.is_ready = True
+    gateway.is_started = True

@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from aiohttp import web
-
 from .._inference import run
+from .._models.jobs import LocalModel
 from .._protocols.http import HttpAnswer, HttpRequest
 from .._protocols.inputs import model_input
 from .._protocols.outputs import as_json
 from .._protocols.signature import Signature
-from ._routes import GatewayRequest, Route, json_response
+from ._routes import Answer, GatewayRequest, Route, json_answer
 
 # They are about one connection, or hold the gateway's own token.
 _NOT_PASSED_ON = frozenset(
@@ -19,29 +18,28 @@ _NOT_PASSED_ON = frozenset(
 )
 
 
-async def predict(request: GatewayRequest) -> web.Response:
-    sent = HttpRequest(_passed_on(request.headers), request.body, request.query)
-    async with request.hold() as model:
-        signature = model.description.signature
-        input = sent if signature.kind == "handler" else _input(signature, sent)
-        answer = await run(model, input, signature.call(), in_rows=False)
+async def predict(request: GatewayRequest) -> Answer:
+    return await request.run(_predict, _passed_on(request.headers), request.query)
+
+
+def _predict(model: LocalModel, body: bytes, given: dict[str, str], query: str) -> Answer:
+    sent, signature = HttpRequest(given, body, query), model.description.signature
+    input = sent if signature.kind == "handler" else _input(signature, sent)
+    answer = run(model, input, signature.call(), in_rows=False)
     output, headers, status = answer if isinstance(answer, HttpAnswer) else (answer, {}, 200)
     if isinstance(output, str):
-        response = web.Response(text=output)
+        content, kind = output.encode(), "text/plain; charset=utf-8"
     elif isinstance(output, bytes | bytearray):
-        response = web.Response(body=output)
+        content, kind = bytes(output), "application/octet-stream"
     else:
-        response = json_response(as_json(signature, output, None))
-    response.set_status(status)
-    response.headers.update(_passed_on(headers))
-    return response
+        content, kind = json_answer(as_json(signature, output, None)).body, "application/json"
+    return Answer(content, {"content-type": kind} | _passed_on(headers), int(status))
 
 
-async def ping(request: GatewayRequest) -> web.Response:
-    is_ready = request.gateway.is_ready
-    return json_response(
-        {"status": "Healthy" if is_ready else "Unhealthy"}, 200 if is_ready else 503
-    )
+async def ping(request: GatewayRequest) -> Answer:
+    if request.gateway.why_not_ready:
+        return json_answer({"status": "Unhealthy"}, 503)
+    return json_answer({"status": "Healthy"})
 
 
 ROUTES = [

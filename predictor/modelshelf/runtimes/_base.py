@@ -59,7 +59,7 @@ class RuntimeModel(ABC):
         return [self._predict(item, call) for item in items]
 
     @property
-    def _usual_call(self) -> Callable[[Any], Any]:
+    def _usual_call(self) -> Callable[[Any], Any] | None:
         return self
 
     @property

@@ -38,7 +38,22 @@ class Runtime(ABC):
         self._timed_leases: set[str] = set()  # those that end when their models are unloaded
 
     def _open(self, transport: Transport, options: Options) -> None:
+        self._use(options)
+
+    def _use(self, options: Options) -> None:
+        """All that a worker does to open it, since that has no sidecar."""
         self._options = options
+
+    def _check_environment(self, name: str | None) -> None:
+        if name:
+            raise InvalidModel(
+                f"its modelshelf.yaml names the environment {name}, and only workers have "
+                "those: give workers= and environments=, or remove that key"
+            )
+
+    def _outage(self) -> str | None:
+        """Why it can serve no model at all, if that is so."""
+        return None
 
     def _steps(self, lease: Lease) -> list[Key]:
         """The other models that this one is made of, if it is an ensemble."""

@@ -123,6 +123,13 @@ def check_loadable(files: ModelFiles, settings: ModelSettings, options: Options)
         options.require_trust(settings.runs_code)
 
 
+def libraries_for(settings: ModelSettings) -> list[str]:
+    """Those that a load is likely to import."""
+    if not (runtime := _RUNTIMES.get(str(settings.format))):
+        return []
+    return [*runtime.libraries.split(), *(["sklearn"] if settings.format == "sklearn" else [])]
+
+
 def _check_whole(file: Path) -> None:
     if not file.is_file():
         return

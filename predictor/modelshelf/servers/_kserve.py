@@ -13,10 +13,10 @@ from kserve.utils.utils import generate_uuid
 
 from modelshelf_sidecar.contract import errors
 
-from .._inference import answer_in_json, answer_in_tensors
+from .._inference import ModelFailed, answer_in_json, answer_in_tensors, serving
 from .._models.host import ModelHandle, ModelHost
 from .._protocols.bodies import PREDICT_KEYS, request_in, with_bytes
-from .._protocols.messages import for_callers, model_failure
+from .._protocols.messages import for_callers
 from .._protocols.payloads import NamedTensors, Request
 from ..predictor import Predictor, host_of
 
@@ -91,12 +91,12 @@ async def _answer(model: ModelHandle, name: str, body: Any) -> Any:
     try:
         if isinstance(body, kserve.InferRequest):
             return await _infer(model, name, body)
-        return {"predictions": await answer_in_json(model, _request(model, body))}
-    except Exception as error:
-        is_kserves = type(error).__module__ == kserve_errors.__name__  # A loader may raise those.
-        if is_kserves or isinstance(error, errors.ModelShelfError | NotImplementedError):
-            raise
-        raise kserve_errors.InferenceError(model_failure(error)) from error
+        return {"predictions": await model.run(serving, answer_in_json, _request(model, body))}
+    except ModelFailed as error:
+        cause = error.__cause__  # A loader's function may raise KServe's own errors.
+        if type(cause).__module__ == kserve_errors.__name__ or type(cause) is NotImplementedError:
+            raise cause or error from None
+        raise
 
 
 def _request(model: ModelHandle, body: Any) -> Request:
@@ -118,7 +118,8 @@ async def _infer(model: ModelHandle, name: str, request: Any) -> Any:
         may_be_numbered=model.description.signature.kind != "other",
     )
     asked, outputs = [output.name for output in request.request_outputs or ()], []
-    for key, array in (await answer_in_tensors(model, tensors, parameters, asked)).items():
+    arrays = await model.run(serving, answer_in_tensors, tensors, parameters, asked)
+    for key, array in arrays.items():
         outputs.append(kserve.InferOutput(key, list(array.shape), from_np_dtype(array.dtype)))
         outputs[-1].set_data_from_numpy(array, binary_data=request.use_binary_outputs)
     return kserve.InferResponse(

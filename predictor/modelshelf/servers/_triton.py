@@ -146,7 +146,7 @@ class Triton(ModelServer):
         except TooSlow:
             raise self._too_slow() from None
         if answer.status == 200:
-            head, binary = protocol.split(answer.data, answer.headers)
+            head, binary = protocol.split(answer.data, answer.headers.get(protocol.JSON_LENGTH))
             outputs = msgspec.convert(json.loads(head)["outputs"], list[protocol.Tensor])
             return protocol.decode(outputs, binary)
         if _NOT_THERE.search(cause := _error(answer)) and name in cause:

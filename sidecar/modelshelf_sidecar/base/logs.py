@@ -50,8 +50,9 @@ class _Json(logging.Formatter):
             "message": record.getMessage(),
             **getattr(record, "facts", {}),
         }
-        if record.exc_info:
-            line["traceback"] = self.formatException(record.exc_info)
+        # A worker's comes as text.
+        if trace := self.formatException(record.exc_info) if record.exc_info else record.exc_text:
+            line["traceback"] = trace
         return json.dumps(line)
 
 

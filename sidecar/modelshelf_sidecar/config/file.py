@@ -71,6 +71,8 @@ def _settings_in(document: yaml.Node | None, keys: Keys) -> dict[str, Text]:
 def _text(key: str, node: yaml.Node, is_repeated: bool) -> Text:
     if key == "model" and isinstance(node, yaml.MappingNode):
         return [_entry(name, value) for name, value in node.value]
+    if key == "environment" and isinstance(node, yaml.MappingNode):
+        return [f"{_scalar(name)}={_scalar(python)}" for name, python in node.value]
     if is_repeated and isinstance(node, yaml.SequenceNode):
         return [_scalar(item) for item in node.value if not _is_null(item)]
     if key == "models" and not isinstance(node, yaml.ScalarNode):

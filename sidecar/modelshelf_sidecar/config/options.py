@@ -11,6 +11,7 @@ from ..base.logs import Format
 from ..catalog.selection import Selection, parse_selection
 from ..contract.addresses import DEFAULT_ADDRESS, parse_address
 from ..contract.durations import parse_duration
+from ..contract.environments import parse_environments
 from ..contract.errors import BadRequest
 from ..contract.locations import Location, parse_location, parse_path, parse_repository
 from ..contract.names import parse_name
@@ -125,6 +126,16 @@ def _count(text: str, _: Path) -> int:
     return int(text)
 
 
+def _limit(text: str, _: Path) -> float:
+    return 0 if text.strip().lower() in ("off", "never", "none") else parse_duration(text)
+
+
+def _workers(text: str, _: Path) -> int:
+    if not re.fullmatch(r"[0-9]{1,6}", text.strip()):
+        raise BadRequest(f"{text!r:.40} is not a whole number: give 0 for no workers")
+    return int(text)
+
+
 def _yes_or_no(text: str, _: Path) -> bool:
     if (meant := ConfigParser.BOOLEAN_STATES.get(text.strip().lower())) is None:
         raise BadRequest(f"{text!r:.40} is neither true nor false: write one of those")
@@ -175,4 +186,15 @@ GATEWAY_OPTIONS = (
     Option("device", "DEVICE", "cpu (the default), cuda or cuda:N", _as_it_is),
     Option("max_batch_size", "N", "joins up to N requests for a model into one call", _count),
     Option("max_batch_delay", "TIME", "how long one waits for others (default: 5ms)", _duration),
+    Option("workers", "N", "processes that run the models (default: one for each core)", _workers),
+    Option(
+        "environment",
+        "NAME=PYTHON",
+        "another Python, for the models whose settings name it",
+        parse_environments,
+        repeated=True,
+    ),
+    Option("load_timeout", "TIME", "stops a load that takes longer (default: 10m)", _limit),
+    Option("call_timeout", "TIME", "stops a call that takes longer (default: 5m)", _limit),
+    Option("idle_timeout", "TIME", "unloads a model that nobody asks for (default: off)", _limit),
 )

@@ -7,6 +7,7 @@ from typing import Any
 
 from .. import formats
 from ..contract.durations import parse_duration
+from ..contract.environments import parse_environment_name
 from ..contract.errors import BadRequest, InvalidModel
 from .files import ModelFiles
 from .plain_yaml import read_yaml
@@ -110,7 +111,7 @@ _KEYS: dict[str, Callable[[Any], Any]] = {
     "parameters": _parameters,
     "example": lambda value: value,
     "loader": _loader,
-    "environment": _not_served,
+    "environment": lambda value: parse_environment_name(_text(value)),
     "base": _not_served,
     "max_batch_size": _size,
     "max_batch_delay": _delay,

@@ -34,6 +34,7 @@ class ModelSettings:
     parameters: Mapping[str, Any] = field(default_factory=dict)
     example: Any = None
     loader: str | None = None
+    environment: str | None = None
     max_batch_size: int | None = None
     max_batch_delay: float | None = None
 

@@ -9,7 +9,7 @@ import numpy
 
 from modelshelf_sidecar.contract.errors import BadRequest
 
-from ..._protocols.arrays import cast
+from ..._protocols.arrays import as_array, cast
 from ..._protocols.frames import Column, check_lengths, column_of, frame_of, looks_like_dates
 from ..._protocols.payloads import Table, are_records, as_records, flat_texts
 from ..._protocols.signature import Spec
@@ -245,11 +245,7 @@ def _array(rows: Any) -> Any:
     if isinstance(rows, numpy.ndarray):
         return rows
     try:
-        # As objects if there is a text, since NumPy would turn the numbers into texts as well.
-        objects = numpy.asarray(rows, object) if isinstance(rows, list | tuple) else None
-        if objects is not None and not set(map(type, objects.flat)).isdisjoint((str, bytes)):
-            return objects
-        return numpy.asarray(rows)
+        return as_array(rows)
     except ValueError:
         raise BadRequest("the rows differ in length: send null for a missing value") from None
 

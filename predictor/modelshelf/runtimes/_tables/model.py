@@ -1,8 +1,10 @@
 """Calls a table model's methods on the table that it was trained on."""
 
 import inspect
+import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -42,7 +44,8 @@ class TableModel(RuntimeModel):
         outputs: Mapping[str | None, Spec] | None = None,
     ) -> None:
         """`methods[None]` is the plain call. `last_step` is what gives a pipeline's answers."""
-        self.model, self._methods, self._form = model, methods, form
+        self.model, self._form = model, form
+        self._methods = {name: _within_thread_limit(method) for name, method in methods.items()}
         last_step = model if last_step is None else last_step
         described = {
             name: Method(
@@ -114,6 +117,15 @@ class TableModel(RuntimeModel):
         """A row of a frame goes by its names, if those are the model's."""
         is_named = hasattr(item, "iloc") and self._form.has_names and self._form.names[0] in item
         return item.to_dict() if is_named else item
+
+
+def _within_thread_limit(method: Any) -> Any:
+    """CatBoost does not read OpenMP's limit, and takes all cores unless each call says."""
+    is_catboost = str(getattr(method, "__module__", "")).startswith("catboost")
+    limit = os.environ.get("OMP_NUM_THREADS", "").lstrip("0")
+    if is_catboost and limit.isdecimal() and "thread_count" in inspect.signature(method).parameters:
+        return partial(method, thread_count=int(limit))
+    return method
 
 
 def _checked(name: str, value: Any) -> Any:

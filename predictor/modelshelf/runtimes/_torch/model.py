@@ -9,7 +9,7 @@ import torch
 
 from modelshelf_sidecar.contract.errors import BadRequest
 
-from ..._protocols.arrays import cast, dtype_named
+from ..._protocols.arrays import as_array, cast, dtype_named
 from ..._protocols.signature import Call, Method, Signature, Spec
 from ..._threads.fork import after_fork
 from .._base import PREDICTION_METHODS
@@ -54,7 +54,7 @@ class TorchModel(TensorModel):
         """Arrays stay arrays until they are stacked: each torch call costs a turn at the GIL."""
         if isinstance(value, numpy.ndarray | torch.Tensor):
             return value
-        array = numpy.asarray(value)
+        array = as_array(value)
         if array.dtype.kind == "O":  # A null is a missing value.
             array = cast(str(key), value, Spec(numpy.dtype(float), None))
         whole_numbers_meant = key in self._types or self._takes_ids or array.dtype.kind != "i"

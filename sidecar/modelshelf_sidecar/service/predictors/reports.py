@@ -91,7 +91,7 @@ class Reports:
         return entry["revision"] is not None and not (wanted and _is_loaded_from(entry, wanted))
 
     def failure(self, entry: Served) -> Problem | None:
-        """Its failure to load the revision that serves now."""
+        """Its failure to load the revision that serves now, or a crash of that in a worker."""
         failed = entry.get("setback")
         if not failed or failed["revision"] != self._wanted_revision(entry):
             return None
@@ -126,7 +126,8 @@ class Reports:
 
     def _is_error_past(self, entry: Served) -> bool:
         """After a rollback, say, a predictor has no cause to try again, and so keeps its error."""
-        return entry["revision"] is not None and not self.is_outdated(entry)
+        is_current = entry["revision"] is not None and not self.is_outdated(entry)
+        return is_current and not self.failure(entry)
 
     def _snapshot(self, entry: Served) -> Snapshot | None:
         model = self._table.cached(entry["name"])

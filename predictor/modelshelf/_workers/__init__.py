@@ -1,0 +1,1 @@
+"""Worker processes. `pool/` runs in the predictor, `inside/` in workers, and the rest in both."""

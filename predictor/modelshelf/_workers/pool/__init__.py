@@ -1,0 +1,1 @@
+"""The predictor's side: it starts workers, sends them calls, and deals with those that fail."""

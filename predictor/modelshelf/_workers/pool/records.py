@@ -1,0 +1,126 @@
+"""What the pool knows of its workers, its models and their calls. The pool's lock guards it all."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from modelshelf_sidecar.contract.errors import ModelShelfError
+from modelshelf_sidecar.model_settings.record import ModelSettings
+from modelshelf_sidecar.shared.backoff import Failure, Failures
+
+from ..._sidecar.lease_tree import LeaseTree
+from ..._threads.future import Future
+from ..channel import Kind
+from ..payloads import Opened
+from .environment import Environment
+from .process import Process
+
+
+@dataclass(eq=False, slots=True)
+class Conduct:
+    """What one revision has done to workers. It outlasts an unload."""
+
+    isolation: Failures[None]  # While this backs off, the revision has workers of its own.
+    faults: Failures[None]  # While this backs off, its calls are refused.
+    last_fault: Failure | None = None
+    kills: int = 0  # how often in a row something outside has killed a worker of its own
+
+    def note_fault(self, error: ModelShelfError, backs_off: bool = True) -> None:
+        self.last_fault = (self.faults if backs_off else Failures(1)).record(None, error)
+
+
+@dataclass(eq=False, slots=True)
+class PendingCall:
+    payload: bytes
+    future: Future[Any]
+    has_begun: bool = False  # It was sent to a worker, so it can no longer be cancelled.
+    is_answered: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Model:
+    """A loaded model. It may be without a copy, and then gets one for its next call."""
+
+    files: LeaseTree
+    settings: ModelSettings
+    environment: Environment
+    conduct: Conduct
+    first_load: Future[Opened] = field(default_factory=Future)
+    opened: Opened | None = None
+    copies: list["Copy"] = field(default_factory=list)
+    waiting: deque[PendingCall] = field(default_factory=deque)  # not yet sent to a worker
+    answered_at: float = 0
+    may_copy_at: float = 0  # A copy has failed to load, so none is tried until then.
+    counted_extra: int = 0  # as the cache has it
+
+    def __str__(self) -> str:
+        return str(self.files)
+
+    @property
+    def size(self) -> int:
+        """Of one copy."""
+        if self.opened and self.opened.given_size is not None:
+            return self.opened.given_size
+        return self.measured_size
+
+    @property
+    def measured_size(self) -> int:
+        return max(self.files.bytes, self.opened.growth.bytes if self.opened else 0)
+
+    @property
+    def is_isolated(self) -> bool:
+        return self.conduct.isolation.backing_off(None) is not None
+
+
+@dataclass(eq=False, slots=True)
+class Copy:
+    """A model in one worker."""
+
+    id: int
+    model: Model
+    worker: "Worker"
+    used_at: float
+    is_loaded: bool = False
+    is_dropped: bool = False  # It gets no more calls, and is unloaded when its last has ended.
+    tasks: int = 0
+    grown: int = 0  # the bytes that it has kept from its calls
+    unloaded: Future[None] = field(default_factory=Future)
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    """A message that a worker has yet to answer."""
+
+    kind: Kind
+    copy: Copy
+    call: PendingCall | None = None
+    began: float | None = None  # when it was first seen running
+    is_moved: bool = False  # Another worker has been given the same.
+
+
+@dataclass(eq=False, slots=True)
+class Worker:
+    process: Process
+    environment: Environment
+    only_for: Model | None  # None if models share it
+    modules: int  # how many of its environment's it has
+    since: float  # when it was started, or else when it last became empty
+    copies: set[Copy] = field(default_factory=set)  # with the dropped ones that it still has
+    tasks: dict[int, Task] = field(default_factory=dict)
+    is_ready: bool = False
+    is_used: bool = False
+    is_stalled: bool = False  # It cannot run Python, so shared ones get no tasks.
+    is_retired: bool = False  # It gets no models, and ends once it has none.
+    has_ended: bool = False
+    # What the supervisor has seen.
+    beats: int = 0
+    silent_ticks: int = 0
+    load: float = 0  # a moving average of its calls under way
+    behind: float = 0  # the same of whether it was what calls waited for
+    cpu_seconds: float = 0
+
+    def __str__(self) -> str:
+        return str(self.process)
+
+    def running(self) -> list[Task]:
+        return [task for n in self.process.activity.running() if (task := self.tasks.get(n))]

@@ -1,0 +1,111 @@
+"""What happens when a worker ends or stops answering, so that only the culprit fails.
+
+Where several models share a worker, it is rarely certain which is to blame. So each that had a task
+running is *isolated* for a while: it gets workers of its own, where the next fault can only be its.
+"""
+
+import logging
+import signal
+
+from modelshelf_sidecar.contract.errors import InvalidModel, ModelShelfError
+from modelshelf_sidecar.shared.backoff import Backoff
+
+from ..channel import Kind
+from .dispatcher import Dispatcher, fail_call
+from .process import ending
+from .records import Model, Task, Worker
+from .workers import Workers
+
+log = logging.getLogger("modelshelf")
+
+_SUSPECTED = Backoff(10, 4, 3600)
+_CONVICTED = Backoff(3600, 1, 3600)
+_KILLS = 4  # SIGKILL may come from outside, but not this often in a row.
+
+
+class Recovery:
+    def __init__(self, workers: Workers, dispatcher: Dispatcher) -> None:
+        self._workers, self._dispatcher = workers, dispatcher
+
+    def worker_ended(self, worker: Worker, code: int | None) -> None:
+        """By itself, or by something outside."""
+        how = f"ended with {ending(code)}"
+        if not worker.is_ready:
+            self._workers.note_failed_start(worker, worker.process.flaw or f"each {how}")
+        elif (model := worker.only_for) and worker.tasks:
+            model.conduct.kills += 1
+            if code not in (None, -signal.SIGKILL) or model.conduct.kills >= _KILLS:
+                self.convict(worker, model, f"crashed: its worker {how}")
+                return
+        self.replace(worker, how)
+
+    def convict(
+        self,
+        worker: Worker,
+        model: Model,
+        what: str,
+        kind: type[ModelShelfError] = InvalidModel,
+    ) -> None:
+        """Ends the worker, and fails the model's calls. `kind` is the error for a first load."""
+        tasks = [task for task in worker.tasks.values() if task.copy.model is model]
+        if not model.first_load.done:
+            error = kind(f"cannot load {model}: it {what}")
+        else:
+            error = ModelShelfError(f"{model} {what}")
+            model.conduct.note_fault(error)
+        log.error("%s", error)
+        self._isolate(model, _CONVICTED)
+        self._dispatcher.fail(model, error)
+        for task in tasks:
+            task.is_moved = True
+            if task.call:
+                fail_call(task.call, error)
+        self.replace(worker, f"was ended because of {model}")
+
+    def replace(self, worker: Worker, what: str) -> None:
+        """Ends the worker. Its tasks go to others, and its models are loaded again when needed."""
+        running = set(worker.running())
+        self._workers.end(worker)
+        for copy in list(worker.copies):
+            self._dispatcher.forget(copy)
+        tasks = [task for task in worker.tasks.values() if not task.is_moved]
+        suspects = {str(task.copy.model) for task in tasks if task in running}
+        if worker.is_ready and (suspects or not worker.only_for):
+            again = f"; trying {', '.join(sorted(suspects))} again, each in a worker of its own"
+            log.warning("%s %s%s", worker, what, again if suspects else "")
+        self.move(tasks, running)
+
+    def move(self, tasks: list[Task], running: set[Task]) -> None:
+        """Gives the tasks to other workers. If the first still answers a call, that counts."""
+        for task in reversed(tasks):
+            task.is_moved, model = True, task.copy.model
+            if task in running and not model.is_isolated:
+                self._isolate(model, _SUSPECTED)
+            if task.kind is Kind.LOAD:
+                self._dispatcher.drop(task.copy)
+            elif task.call:
+                model.waiting.appendleft(task.call)
+        for model in {task.copy.model for task in tasks}:
+            self._dispatcher.dispatch(model)
+
+    def retire(self, worker: Worker) -> None:
+        """It ends once its calls have."""
+        worker.is_retired = True
+        for copy in list(worker.copies):
+            self._dispatcher.drop(copy)
+            self._dispatcher.dispatch(copy.model)
+        if not (worker.copies or worker.has_ended):
+            self._workers.end(worker)
+
+    def contain_leak(self, worker: Worker, model: Model, what: str) -> None:
+        """Only the end of a process is sure to free such memory. No call fails."""
+        error = ModelShelfError(f"{model} {what}, so it is loaded anew, in a worker of its own")
+        log.warning("%s", error)
+        model.conduct.note_fault(error, backs_off=False)
+        self._isolate(model, _CONVICTED)
+        self.retire(worker)
+
+    def _isolate(self, model: Model, backoff: Backoff) -> None:
+        model.conduct.isolation.record(None, ModelShelfError(), backoff)
+        for copy in [copy for copy in model.copies if not copy.worker.only_for]:
+            self._dispatcher.drop(copy)
