@@ -12,6 +12,11 @@ from pathlib import Path
 
 RESULTS = Path(__file__).parent.parent / ".tools" / "results"
 
+_AT_RANDOM = """
+local paths = {%s}
+request = function() return wrk.format(nil, paths[math.random(#paths)]) end
+"""
+
 
 def seconds(work):
     began = time.perf_counter()
@@ -19,10 +24,13 @@ def seconds(work):
     return time.perf_counter() - began
 
 
-def requests_a_second(url, body, headers=()):
-    """Of POSTs, under wrk."""
+def requests_a_second(url, body, headers=(), paths=()):
+    """Of POSTs, under wrk. With `paths`, each goes to one of those at random."""
     with tempfile.NamedTemporaryFile("w") as script:
-        print(f'wrk.method = "POST"\nwrk.body = {json.dumps(body)}', file=script, flush=True)
+        print(f'wrk.method = "POST"\nwrk.body = {json.dumps(body)}', file=script)
+        if paths:
+            print(_AT_RANDOM % ", ".join(map(json.dumps, paths)), file=script)
+        script.flush()
         command = [os.environ["WRK"], "-t1", "-c32", "-d3s", "-s", script.name, url]
         command += (f"-H{name}: {value}" for name, value in dict(headers).items())
         report = subprocess.check_output(command, text=True)
