@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from modelshelf_sidecar.contract.errors import BadRequest, ModelShelfError
 
-from ._models.jobs import LocalModel
+from ._models.jobs import LocalModel, ModelFailed
 from ._models.loaded import named
 from ._protocols.inputs import model_input
 from ._protocols.mistakes import callers_mistake
@@ -30,12 +30,6 @@ _PROTOCOLS_PARAMETERS = (
     *("binary_data_output", "content_type", "headers", "priority", "timeout"),
     *("sequence_id", "sequence_start", "sequence_end"),
 )
-
-
-class ModelFailed(ModelShelfError):
-    """Stands for a model's own error, which only a process with its library could unpickle."""
-
-    kind = ""  # the name of that error's class
 
 
 def serving(model: LocalModel, job: Callable[..., T], *arguments: Any) -> T:

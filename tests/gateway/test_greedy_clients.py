@@ -2,8 +2,10 @@
 
 import gzip
 import json
+import select
 import socket
 import threading
+import time
 import zlib
 from contextlib import ExitStack, suppress
 
@@ -106,6 +108,21 @@ def test_answers_that_nobody_reads_stay_within_the_limit(served, links):
     assert grown() < 640 * MiB
 
 
+def test_the_bodies_of_callers_who_hang_up_count_until_their_calls_end(served, tmp_path):
+    body = json.dumps({"inputs": str(tmp_path)}).encode().ljust(60 * MiB)
+
+    def is_refused():
+        (tmp_path / "begun").unlink(missing_ok=True)
+        with served.send("/v1/models/slow0:predict", body) as link:
+            until(lambda: (tmp_path / "begun").exists() or select.select([link], [], [], 0)[0])
+            return not (tmp_path / "begun").exists()
+
+    assert any(is_refused() for _ in range(8))
+    assert served.predict("one", [0]).status == 200
+    (tmp_path / "go").touch()
+    until(lambda: served.post("/v1/models/slow0:predict", body).status == 200)
+
+
 def test_a_body_is_inflated_only_as_far_as_the_limit(served):
     grown, bomb = growth(served.process.pid), gzip.compress(bytes(16 * MiB)) * 64
 
@@ -140,7 +157,12 @@ def test_slow_models_leave_places_for_a_fast_one(served, links, tmp_path):
 def test_connections_that_keep_the_gateway_waiting_are_closed(serve, attach, models, links):
     predictor = attach(serve("--models", models), lambda path: lambda input: "x" * 32 * MiB)
     head = b"POST /predictions/one HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n\r\n"
-    starts = [b"", b"POST /pre", head + b"1", b"GET /ping HTTP/1.1\r\nHost: localhost\r\n\r\n"]
+    starts = [
+        b"",
+        b"POST /pre",
+        head + b"1",
+        b"GET /v2/health/live HTTP/1.1\r\nHost: localhost\r\n\r\n",
+    ]
 
     with in_this_process(predictor, silence=0.3, keep_alive=0.5) as port:
         clients = [links(socket.create_connection(("127.0.0.1", port))) for _ in range(5)]
@@ -172,3 +194,21 @@ def test_at_the_limit_of_connections_a_silent_one_makes_way(
 
         assert ask(port, "GET", "/v2/health/live").status == 200
         assert is_closed(silent[0])
+
+
+def test_at_that_limit_an_idle_connection_goes_before_an_upload(
+    serve, attach, models, links, monkeypatch
+):
+    monkeypatch.setattr(_connections, "MAX_CONNECTIONS", 2)
+
+    with in_this_process(attach(serve("--models", models))) as port:
+        idle = links(socket.create_connection(("127.0.0.1", port)))
+        idle.sendall(b"GET /v2/health/live HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert idle.recv(12).endswith(b"200")
+        time.sleep(0.05)
+        upload = links(socket.create_connection(("127.0.0.1", port)))
+        upload.sendall(b"POST /predictions/one HTTP/1.1\r\nHost: localhost\r\n")
+
+        assert ask(port, "GET", "/v2/health/live").status == 200
+        upload.sendall(b"Content-Length: 1\r\n\r\n1")
+        assert upload.recv(12).endswith(b"200")

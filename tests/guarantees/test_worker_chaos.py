@@ -14,7 +14,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from support.helpers import until
+from support.helpers import has_ended, until
 from support.hostile import CRASHES, HANGS, LOADER, RAISES
 from support.sidecar import OFTEN
 
@@ -89,10 +89,6 @@ def test_no_sound_model_notices(sidecar, bucket, gateway, background, pytestconf
     assert sidecar.client.stats()["models"] == 0
     served.process.terminate()
     assert served.process.wait(20) == 0
-    assert not [
-        process
-        for process in family
-        if process and process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    ]
+    assert not [one for one in family if one and one.is_running() and not has_ended(one.pid)]
     assert "supervising the workers failed" not in served.log
     print(f"\n{dict(counts)}")

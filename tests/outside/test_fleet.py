@@ -55,7 +55,7 @@ class Fleet:
 
 @pytest.fixture
 def fleet(builder, inner_bucket, gateway, pytestconfig, tmp_path):
-    inner_bucket.put({f"{name}/w": f"pid {name}".ljust(250 * KiB) for name in NAMES})
+    inner_bucket.put({f"{name}/w": f"cache {name}".ljust(250 * KiB) for name in NAMES})
     image = builder.base.with_programs(Path(pytestconfig.option.nginx).parent.parent)
     fleet = Fleet(gateway, inner_bucket, image, tmp_path / "pod")
     for _ in range(3):
@@ -100,13 +100,16 @@ def test_replicas_join_and_leave_with_no_failed_request(fleet, background):
     with fleet.proxy():
         before = {name: replica_of(name) for name in NAMES}
         for name in NAMES[:10]:  # whichever protocol and spelling
-            assert ask(8000, "POST", f"/predictions/{quote(name, '')}/1", "").json == before[name]
+            assert (
+                ask(8000, "POST", f"/predictions/{quote(name, '')}/1", "").json.decode()
+                == before[name]
+            )
             tensor = {"name": "x", "shape": [1], "datatype": "FP32", "data": [0]}
             reply = ask(8000, "POST", f"/v2/models/{name}/versions/1/infer", {"inputs": [tensor]})
             assert reply.json["outputs"][0]["data"] == [before[name]]
 
         fleet.join()
-        newcomer = fleet.replicas[3].process.pid
+        newcomer = str(fleet.replicas[3].cache)
         until(lambda: newcomer in map(replica_of, NAMES))
         moved = [now for name in NAMES if (now := replica_of(name)) != before[name]]
 

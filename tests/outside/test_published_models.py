@@ -9,7 +9,7 @@ import numpy
 import pytest
 
 from support.requests import arrays_in
-from support.texts import best_answer, generated
+from support.texts import best_answer, generated, published
 
 pytestmark = [pytest.mark.outside, pytest.mark.timeout(600)]
 
@@ -25,12 +25,11 @@ CONTEXT = "The shelf holds nine models. It was built in Oslo, and it is made of 
 
 def test_each_answers_as_its_library_does(gateway, bucket):
     import transformers
-    from huggingface_hub import snapshot_download
     from sentence_transformers import CrossEncoder, SentenceTransformer
 
-    wanted, folders = ["*.json", "*.txt", "*.model", "model.safetensors"], {}
+    folders = {}
     for name, repo in REPOS.items():
-        folders[name] = folder = snapshot_download(repo, allow_patterns=wanted)
+        folders[name] = folder = str(published(repo))
         for file in filter(Path.is_file, Path(folder).rglob("*")):
             if file.suffix in (".json", ".txt", ".model") or file.name == "model.safetensors":
                 bucket.put({f"{name}/1/{file.relative_to(folder)}": file.read_bytes()})

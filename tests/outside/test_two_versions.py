@@ -40,4 +40,5 @@ def test_each_pickle_is_served_by_the_version_that_made_it(gateway, tmp_path, py
     assert trained["old"][0] == "1.5.2" != trained["new"][0]
     for name, (_, rows, answer) in [*trained.items()] * 2:
         assert served.predict(name, rows).json == {"predictions": answer}
-    assert served.predict("misplaced", trained["old"][1]).status == 422
+    refused = served.predict("misplaced", trained["old"][1])
+    assert (refused.status, "`environment`" in refused.json["error"]) == (422, True), refused.json

@@ -1,11 +1,10 @@
 import json
-from pathlib import Path
 
 import pytest
 
 from modelshelf import BadRequest, InvalidModel, Predictor
 from support.helpers import fingerprint, read, write
-from support.texts import save_tiny_bert
+from support.texts import published, save_tiny_bert
 
 pytestmark = pytest.mark.xdist_group("torch")
 
@@ -93,14 +92,10 @@ def test_a_models_own_code_never_runs_without_trust(predict, tmp_path):
 
 @pytest.mark.outside
 def test_a_published_model_answers_as_transformers_does(bucket, serve, tmp_path):
-    from huggingface_hub import snapshot_download
-
     wanted = ["config.json", "model.safetensors", "tokenizer_config.json", "vocab.txt"]
-    published = Path(snapshot_download(SENTIMENT, allow_patterns=wanted))
-    expected = own_answer("text-classification", published)
-    files = {
-        f"sentiment/1/{name}": data for name, data in read(published).items() if name in wanted
-    }
+    folder = published(SENTIMENT)
+    expected = own_answer("text-classification", folder)
+    files = {f"sentiment/1/{name}": data for name, data in read(folder).items() if name in wanted}
     bucket.put(files)
     local = write(tmp_path / "models", files)
     before = fingerprint(local)

@@ -9,6 +9,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 LOADER = "--loader", "support.hostile:load"
@@ -45,6 +46,7 @@ HANGS = {
     "spin": lambda: sum(range(1 << 62)),  # in C, with the GIL
 }
 HARMS = CRASHES | RAISES | HANGS | {"eat": _eat, "leak": lambda: _kept.append(b"x" * (8 << 20))}
+HARMS["later"] = lambda: threading.Timer(0.2, os.abort).start()
 
 
 def load(path):
@@ -63,10 +65,13 @@ def load(path):
     return predict
 
 
-def _obey(sleep=0, compute=0, start=None, variable=""):
-    time.sleep(sleep)
+def _obey(sleep=0, naps=1, compute=0, hog=0, keep=0, start=None, variable=""):
     end = time.thread_time() + compute
     while time.thread_time() < end:
         pass
+    ctypes.PyDLL(None).usleep(int(hog * 1e6))  # with the GIL
+    _kept.append(b"x" * (keep << 20))
+    for _ in range(naps):
+        time.sleep(sleep)
     child = start and subprocess.Popen(start).pid
     return {"pid": os.getpid(), "child": child, "variable": os.environ.get(variable)}

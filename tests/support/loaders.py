@@ -12,10 +12,15 @@ def load(path):
     word = (path / "w").read_text().split()[0]
     if word.isdecimal():
         return lambda numbers: numpy.asarray(numbers) + int(word)
-    models = {"echo": lambda input: input, "pid": lambda _: os.getpid(), "fail": lambda _: 1 / 0}
+    models = {"echo": lambda input: input, "cache": _cache, "fail": lambda _: 1 / 0}
     return (models | {"wait": _wait, "exit": sys.exit, "slip": lambda _: [][1], "shout": _shout})[
         word
     ]
+
+
+def _cache(_):
+    """It tells one gateway from another."""
+    return os.environ["MODELSHELF_CACHE_DIR"]
 
 
 def _shout(words):

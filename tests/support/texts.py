@@ -1,5 +1,7 @@
 """Tiny transformers models, and the library's answers for the tasks that have no pipeline."""
 
+from pathlib import Path
+
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "what", "a", "film", "!"]
 
 
@@ -49,3 +51,13 @@ def best_answer(folder, question, context):
     )
     start, end = tokens.token_to_chars(first).start, tokens.token_to_chars(last).end
     return {"score": score, "start": start, "end": end, "answer": context[start:end]}
+
+
+def published(repo):
+    """A folder with a Hub model's weights, config and tokenizer. Not all mirrors list a commit."""
+    from huggingface_hub import hf_hub_download, model_info
+
+    for file in (entry.rfilename for entry in model_info(repo, revision="main").siblings):
+        if file.endswith((".json", ".txt", ".model")) or file == "model.safetensors":
+            hf_hub_download(repo, file)
+    return Path(hf_hub_download(repo, "config.json")).parent

@@ -187,3 +187,22 @@ def test_an_onnx_loop_without_end_is_stopped(gateway, tmp_path):
 
     assert "--call-timeout" in count_to(numpy.iinfo("int64").max).json["error"]
     assert until(lambda: count_to(3).json.get("outputs"))[0]["data"] == [-3]
+
+
+def test_a_call_that_a_neighbour_slows_past_its_timeout_is_answered(shelf, background):
+    served = shelf({"quick": "1", "hog": "2"}, "--call-timeout", "1s")
+    assert served.predict("quick", [0]).status == served.predict("hog", [0]).status == 200
+    hogs = [background(served.predict, "hog", [{"hog": 0.15}]) for _ in range(16)]
+
+    assert served.predict("quick", [{"sleep": 0.001, "naps": 50}]).status == 200
+    assert {hog.result().status for hog in hogs} == {200}
+
+
+def test_a_model_whose_thread_crashes_between_calls_is_found(shelf):
+    served = shelf({"sound": "1", "bad": "call later"})
+
+    for sign in "between calls", "'bad' version 1 crashed":
+        assert served.predict("sound", [0]).status == served.predict("bad", [0]).status == 200
+        until(lambda sign=sign: sign in served.log)
+
+    assert "'sound' version 1 crashed" not in served.log

@@ -73,3 +73,28 @@ def test_a_call_that_computes_for_long_holds_no_neighbour_back(shelf, background
 
     assert served.predict("quick", [0]).json == {"predictions": [2]}
     assert not long.done()
+
+
+def test_calls_that_compute_and_then_wait_run_side_by_side_beside_a_busy_model(shelf, background):
+    served = shelf({"m": "1", "busy": "2"})
+    assert served.predict("m", [0]).status == served.predict("busy", [0]).status == 200
+    background(facts, served, "busy", compute=60)
+
+    for _ in range(12):
+        background(facts, served, "m", compute=0.1, sleep=60)
+
+    until(lambda: served.workers[0].num_threads() > 13)
+
+
+def test_a_copy_that_cannot_be_made_leaves_the_model_serving(shelf, background):
+    served, stop = shelf({"hot": "1"}, workers=2), threading.Event()
+    first = facts(served, "hot")["pid"]
+    served.publish("hot", "load interrupt")
+    until(lambda: "stays at the version that is loaded" in served.log)
+
+    answers, calls = keep_busy(served, background, stop)
+    until(lambda: sum(map(len, answers)) > 250 or any(call.done() for call in calls))
+    stop.set()
+
+    assert [call.result() for call in calls] == [None] * len(calls)
+    assert {answer for own in answers for answer in own} == {(1, first)}

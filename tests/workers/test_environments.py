@@ -8,13 +8,14 @@ from pathlib import Path
 import pytest
 
 import modelshelf
-from support.helpers import write
+from modelshelf._workers.pool import environment
+from support.helpers import has_ended, until, write
 
 WHICH = "import sys\nload = lambda path: lambda input: sys.prefix\n"
 
 
-def model_in(environment):
-    settings = f"loader: which:load\n{f'environment: {environment}' if environment else ''}"
+def model_in(name):
+    settings = "loader: which:load\n" + (f"environment: {name}" if name else "")
     return {"modelshelf.yaml": settings, "which.py": WHICH}
 
 
@@ -29,8 +30,8 @@ def make_environment(folder, first=""):
 @pytest.fixture
 def serving(gateway, tmp_path):
     def start(models, *flags):
-        for name, environment in models.items():
-            write(tmp_path / "models" / name, model_in(environment))
+        for name, its_environment in models.items():
+            write(tmp_path / "models" / name, model_in(its_environment))
         return gateway("--models", tmp_path / "models", "--trust-code", *flags)
 
     return start
@@ -77,3 +78,17 @@ def test_without_workers_a_model_with_an_environment_is_refused(serving):
     served = serving({"there": "old"}, "--workers", "0")
 
     assert "give --workers and --environment" in served.predict("there", [0]).json["error"]
+
+
+def test_a_python_that_hangs_at_its_start_is_ended(serve, attach, tmp_path, monkeypatch):
+    write(tmp_path, {"hang": "#!/bin/sh\nsleep 600 &\necho $! >pid\nwait"})
+    (tmp_path / "hang").chmod(0o755)
+    monkeypatch.chdir(tmp_path)
+    sidecar = serve("--models", write(tmp_path / "models/m", model_in("slow")).parent)
+    predictor = attach(sidecar, None, workers=1, trust_code=True, environments={"slow": "./hang"})
+    monkeypatch.setattr(environment, "GREETING_SECONDS", 1)
+
+    with pytest.raises(modelshelf.InvalidModel, match=r"'m' version 1: .* no Python that starts"):
+        predictor.predict("m", 0)
+
+    until(lambda: has_ended(int((tmp_path / "pid").read_text())))

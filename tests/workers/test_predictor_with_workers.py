@@ -1,8 +1,10 @@
 """`Predictor(workers=N)`."""
 
 import asyncio
+import dataclasses
 import os
 import threading
+import time
 
 import numpy
 import psutil
@@ -127,3 +129,48 @@ def test_an_idle_model_is_unloaded_without_workers_too(local, attach):
     predictor.predict("one", [0])
 
     until(lambda: unloaded)
+
+
+def test_the_wait_for_earlier_batches_is_not_part_of_a_calls_time(local, attach, background):
+    def loader(path):
+        return lambda items: time.sleep(0.2) or items
+
+    predictor = attach(local, loader, workers=1, max_batch_size=2, call_timeout=1)
+
+    calls = [background(predictor.predict, "one", number) for number in range(16)]
+
+    assert [call.result() for call in calls] == list(range(16))
+
+
+def test_an_error_that_cannot_cross_is_described(local, attach):
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Exception):
+        why: str
+
+    def model(input):
+        raise Frozen(input)
+
+    with pytest.raises(ModelShelfError, match=r"'one' version 1 failed with .*Frozen: cold"):
+        attach(local, lambda path: model, workers=1).predict("one", "cold")
+
+
+def test_what_a_model_prints_is_not_lost(local, program):
+    user = program(env={"PYTHONUNBUFFERED": None})
+
+    printed = user.do(f"""
+        predictor = Predictor(sidecar={local.url!r}, loader=lambda path: print, workers=1)
+        predictor.predict("one", 42)
+    """)
+
+    assert printed == 42
+
+
+def test_a_scripts_own_class_is_an_input_and_an_output(local, program):
+    same = program().do(f"""
+        class Box:
+            pass
+        predictor = Predictor(sidecar={local.url!r}, loader=lambda path: lambda x: x, workers=1)
+        answer = type(predictor.predict("one", Box())) is Box
+    """)
+
+    assert same

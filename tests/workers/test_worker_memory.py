@@ -1,5 +1,7 @@
 """One budget over all workers, measured in them."""
 
+import asyncio
+
 import psutil
 import pytest
 
@@ -78,3 +80,36 @@ def test_a_worker_is_ended_before_its_container_runs_out(serve, attach, tmp_path
         predictor.predict("bad", [0])
 
     assert predictor.predict("sound", [0]) == [1]
+
+
+def test_weights_that_come_with_the_first_call_are_counted_and_stay(shelf):
+    served = shelf({"lazy": "1"}, "--memory-budget", "256MiB")
+
+    first = served.predict("lazy", [{"keep": 100}]).json["predictions"][0]["pid"]
+    until(lambda: counted(served) > 95 * MiB)
+
+    assert served.predict("lazy", [{"sleep": 0.5}]).json["predictions"][0]["pid"] == first
+    assert "has kept" not in served.log
+
+
+def test_a_neighbours_leak_and_a_large_answer_are_not_a_models_own(serve, attach, tmp_path):
+    def loader(path):
+        model = hostile.load(path)
+        return lambda input: b"x" * input if isinstance(input, int) else model(input)
+
+    sidecar = serve("--models", write(tmp_path / "m", {"leaky/w": "1", "sound/w": "2"}))
+    predictor = attach(sidecar, loader, workers=1, memory_budget="256MiB")
+    predictor.load("leaky")
+    predictor.load("sound")
+
+    async def overlap():
+        slow = asyncio.create_task(predictor.apredict("sound", [{"sleep": 1}]))
+        await predictor.apredict("leaky", [{"keep": 80, "sleep": 0.1}])
+        await slow
+
+    asyncio.run(overlap())
+    for _ in range(5):
+        assert len(predictor.predict("sound", 80 * MiB)) == 80 * MiB
+
+    sizes = {model["name"]: model["bytes"] for model in predictor.stats()["loaded"]}
+    assert sizes["sound"] < 16 * MiB

@@ -9,16 +9,9 @@ import pytest
 
 from modelshelf._models.container import container_cores
 from modelshelf.cli import _gateway
-from support.helpers import MiB, until, write
+from support.helpers import MiB, has_ended, until, write
 from support.models import place
 from support.sidecar import run
-
-
-def is_gone(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
@@ -31,7 +24,7 @@ def test_workers_and_their_children_end_with_the_gateway(shelf, number):
 
     served.process.send_signal(number)
 
-    until(lambda: all(map(is_gone, processes)))
+    until(lambda: all(has_ended(process.pid) for process in processes))
 
 
 def test_a_signal_to_all_processes_lets_the_calls_under_way_end(shelf, background):
@@ -147,3 +140,14 @@ def test_a_mistaken_flag_is_refused_by_name(tmp_path, flags, words):
 
     assert (done.returncode != 0, "Traceback" in done.stderr) == (True, False)
     assert words in done.stderr
+
+
+@pytest.mark.not_forked
+def test_a_fork_that_fails_is_noticed_at_once(tmp_path):
+    no_forks = "import os\ndef fork(): raise OSError(11, 'no more processes')\nos.fork = fork"
+    env = {"PYTHONPATH": write(tmp_path / "site", {"sitecustomize.py": no_forks})}
+
+    done = run("gateway", "--models", tmp_path / "site", "--cache-dir", tmp_path / "c", env=env)
+
+    assert "cannot fork a worker: no more processes" in done.stderr
+    assert "check the limits of the container" in done.stderr

@@ -31,6 +31,7 @@ class Workers:
     environments: Mapping[str, str]  # each one's Python, by its name
     load_timeout: float | None
     call_timeout: float | None
+    shares_libraries: bool = True
 
 
 @dataclass(frozen=True)

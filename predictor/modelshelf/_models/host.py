@@ -26,6 +26,7 @@ from .._sidecar.calls import Version
 from .._sidecar.lease_tree import Key
 from .._sidecar.transport import Transport
 from .._threads.deadline import NO_DEADLINE, Deadline
+from .._threads.future import Future
 from .._threads.pool import ThreadPool
 from .cache import ON_EVENT_LOOP, MemoryCache
 from .calling import Caller
@@ -53,6 +54,7 @@ class ModelHandle:
         self.description = loaded.description
         self._loaded, self._caller, self._deadline = loaded, caller, deadline
         self._counters = counters
+        self.last_job: Future[Any] | None = None  # It may go on after its caller was cancelled.
 
     async def call(self, input: Any, call: Call) -> Any:
         future = self._caller.call(self._loaded, input, call, self._deadline)
@@ -61,7 +63,7 @@ class ModelHandle:
     async def run(self, job: Callable[..., T], *arguments: Any) -> T:
         """Runs `job(model, *arguments)` where the model is. The sidecar counts its failures."""
         try:
-            future = self._caller.run(self._loaded, job, arguments, self._deadline)
+            future = self.last_job = self._caller.run(self._loaded, job, arguments, self._deadline)
             answer: T = await self._caller.result(self._loaded, future, self._deadline)
         except (BadRequest, ModelNotReady):
             raise

@@ -8,6 +8,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+from modelshelf_sidecar.contract.errors import ModelShelfError
 from modelshelf_sidecar.shared.backoff import Failure
 
 from .._protocols.signature import Call
@@ -19,6 +20,12 @@ from .loaded import LoadedModel
 from .meter import Growth
 
 Job = Callable[..., Any]
+
+
+class ModelFailed(ModelShelfError):
+    """A model has crashed, or raised an error that needs its library. It has been logged."""
+
+    kind = ModelShelfError.__name__  # the name of that error's class
 
 
 class LocalModel:

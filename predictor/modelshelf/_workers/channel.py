@@ -29,7 +29,7 @@ class Message(NamedTuple):
     kind: int
     task: int = 0
     copy: int = 0  # which of the worker's models it is about
-    payload: bytes | bytearray = b""  # a pickle
+    payload: bytes | bytearray = b""  # a pickle; a bytearray if it was too large for one read
 
 
 class Channel:
@@ -40,6 +40,12 @@ class Channel:
         self._lock = threading.Lock()
         self._unsent: deque[memoryview] = deque()
         self._unread = b""
+        self._is_receiving = False
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a large message is on its way in or out."""
+        return self._is_receiving or bool(self._unsent)
 
     def send(self, kind: Kind, task: int = 0, copy: int = 0, payload: bytes = b"") -> None:
         """It never blocks, since the other side may hang, and never fails if that has ended."""
@@ -87,12 +93,13 @@ class Channel:
     def _completed(self, start: bytes, length: int) -> bytes | bytearray:
         if len(start) == length:
             return start
-        whole = bytearray(length)
+        self._is_receiving, whole = True, bytearray(length)
         whole[: len(start)] = start
         rest = memoryview(whole)[len(start) :]
         with suppress(OSError):
             while count := self.link.recv_into(rest):
                 if not (rest := rest[count:]):
+                    self._is_receiving = False
                     return whole
         raise EOFError
 

@@ -5,6 +5,8 @@ import traceback
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import cloudpickle
+
 from modelshelf_sidecar.contract.errors import ModelShelfError
 from modelshelf_sidecar.contract.wire import Loaded
 from modelshelf_sidecar.model_settings.record import ModelSettings
@@ -30,6 +32,7 @@ class Load(NamedTuple):
 class Opened(NamedTuple):
     signature: Signature
     jobs_at_once: int
+    batches: bool
     growth: Growth
     given_size: int | None  # by size_of=
     stamp: str | None
@@ -41,7 +44,11 @@ class FilesChanged(ModelShelfError):
 
 
 def pack(value: Any) -> bytes:
-    return pickle.dumps(value, _PROTOCOL)
+    """By the slower cloudpickle only for a script's own classes, which no import can find."""
+    with suppress(pickle.PicklingError, AttributeError):
+        if b"__main__" not in (packed := pickle.dumps(value, _PROTOCOL)):
+            return packed
+    return bytes(cloudpickle.dumps(value, _PROTOCOL))
 
 
 unpack = pickle.loads
@@ -49,15 +56,15 @@ unpack = pickle.loads
 
 def pack_error(error: BaseException, who: object) -> bytes:
     """The error itself if it can cross. One such as SystemExit would end its caller's process."""
-    if isinstance(error, ModelShelfError):
-        return pack(error)
-    if not isinstance(error, Exception):
-        return pack(ModelShelfError(f"{who} failed with {error!r}"))
     trace = "".join(traceback.format_exception(error))
-    error.add_note(f"It was raised by {who}, in a worker:\n{trace}")
     with suppress(Exception):
-        unpack(packed := pack(error))
-        return packed
-    stand_in = ModelShelfError(f"{who} failed with {type(error).__name__}: {error}")
+        if isinstance(error, Exception):
+            if not isinstance(error, ModelShelfError):
+                error.add_note(f"It was raised by {who}, in a worker:\n{trace}")
+            unpack(packed := pack(error))
+            return packed
+    stand_in = ModelShelfError(
+        f"{who} failed with {traceback.format_exception_only(error)[0].strip()}"
+    )
     stand_in.add_note(trace)
     return pack(stand_in)

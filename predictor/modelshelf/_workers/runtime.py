@@ -1,12 +1,11 @@
 """The pool as a runtime, so leases, the LRU, the budget and swaps work as for any other."""
 
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
-
-import cloudpickle
 
 from modelshelf_sidecar.contract.errors import BadRequest, ModelShelfError
 from modelshelf_sidecar.model_settings.files import ModelFiles
@@ -38,7 +37,9 @@ class InWorkers(Runtime):
         """Each worker loads and calls its models as a predictor with this config would."""
         super().__init__()
         assert config.workers
-        self.pool = Pool(config.workers, _packed(config))
+        # An import can start a GPU's driver or macOS's frameworks, and those survive no fork.
+        is_safe = config.options.device == "cpu" and sys.platform == "linux"
+        self.pool = Pool(replace(config.workers, shares_libraries=is_safe), _packed(config))
         self.meter = _WorkersMeter(self.pool)
         self._is_built_in = config.runtime._is_built_in
         self.config = replace(
@@ -119,7 +120,7 @@ class _WorkersMeter(RemoteMeter):
 
 def _packed(config: Config) -> bytes:
     try:
-        return bytes(cloudpickle.dumps(config))
+        return pack(config)
     except Exception as error:
         raise BadRequest(
             f"loader=, unloader= and size_of= must pickle to reach a worker, and do not ({error}): "

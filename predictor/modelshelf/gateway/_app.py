@@ -55,10 +55,13 @@ def make_server(gateway: Gateway, guard: Guard, limiter: RequestLimiter) -> web.
             name = parse_name(unquote(parts["name"], errors="surrogateescape")) if parts else ""
             version = parse_version(unquote(parts.get("version") or "latest"))
             body, query = await transfer.read(), request.rel_url.raw_query_string
-            with limiter.counting_place(name):
-                found = await route.handler(
-                    GatewayRequest(gateway, name, version, request.headers, body, query)
-                )
+            asked = GatewayRequest(gateway, name, version, request.headers, body, query)
+            try:
+                with limiter.counting_place(name):
+                    found = await route.handler(asked)
+            finally:
+                if asked.left_running:
+                    transfer.keep_until(asked.left_running)
             transfer.keep(found)
         except Exception as error:
             found = error_answer(request, name, error)

@@ -3,7 +3,7 @@
 import asyncio
 import resource
 from collections.abc import Awaitable, Callable
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from aiohttp import web
 
@@ -34,7 +34,7 @@ class Server(web.Server):
     def connection_made(self, handler: web.RequestHandler, transport: asyncio.Transport) -> None:
         super().connection_made(handler, transport)
         if len(self._open) >= self._limit:
-            if (longest := next(iter(self._silent or self._idle), None)) is None:
+            if (longest := self._longest_silent()) is None:
                 transport.abort()
                 return
             self._close(longest)
@@ -62,6 +62,11 @@ class Server(web.Server):
         self.work_on(connection)
         if connection in self._open:
             self._idle[connection] = self._events.time() + self._timeouts.keep_alive
+
+    def _longest_silent(self) -> web.RequestHandler | None:
+        kinds = (self._silent, self._timeouts.silence), (self._idle, self._timeouts.keep_alive)
+        since = {c: due - limit for kind, limit in kinds for c, due in islice(kind.items(), 1)}
+        return min(since, key=since.__getitem__, default=None)
 
     def _close_overdue(self) -> None:
         now = self._events.time()

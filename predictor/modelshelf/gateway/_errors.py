@@ -8,7 +8,7 @@ from modelshelf_sidecar.contract.errors import ModelShelfError
 from modelshelf_sidecar.shared.http_server.router import ErrorAnswer, answer_for
 from modelshelf_sidecar.shared.text import one_line
 
-from .._inference import ModelFailed
+from .._models.jobs import ModelFailed
 from .._protocols.messages import MAX_MESSAGE, for_callers, with_flags, without_places
 from ._routes import Answer, json_answer
 
@@ -25,7 +25,7 @@ def error_answer(request: web.BaseRequest, name: str, error: Exception) -> Answe
         message = for_callers(error, name)
         # Anyone can ask for any number of unknown names, and the sidecar logs those within limits.
         is_notable = answer.status == 500 or (message != answer.message and answer.status > 404)
-        if is_notable and not isinstance(error, ModelFailed):  # That has been logged in full.
+        if is_notable and not isinstance(error, ModelFailed):
             log.warning("%d for %r: %s", answer.status, name, with_flags(one_line(answer.message)))
         answer = answer._replace(message=message)
     message = with_flags(answer.message)[:MAX_MESSAGE]

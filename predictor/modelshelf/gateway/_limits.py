@@ -7,14 +7,15 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from modelshelf_sidecar.contract.errors import ModelNotReady
 from modelshelf_sidecar.contract.sizes import format_size
 
 from .._models.container import container_capacity
+from .._threads.future import Future
 
 log = logging.getLogger("modelshelf")
 
@@ -24,6 +25,7 @@ MAX_BODY_BYTES = 64 << 20
 # What all requests may hold together is an eighth of the container's memory, within these.
 MIN_HELD_BYTES, MAX_HELD_BYTES = 128 << 20, 512 << 20
 
+_ALWAYS_BYTES = 16 << 10  # A request may hold this much, whatever the others do.
 _QUIET_SECONDS = 0.25  # for a request whose connection was accepted just before the end
 
 
@@ -72,9 +74,21 @@ class RequestLimiter:
     def hold(self, held: Held, size: int) -> None:
         """Says how many bytes the request now holds in all."""
         others = self._bytes - held.bytes
-        if size > held.bytes and others + size + min(size, self._reserve) > self._max_bytes:
+        is_full = others + size + min(size, self._reserve) > self._max_bytes
+        if is_full and size > max(held.bytes, _ALWAYS_BYTES):
             raise _overload(f"bodies and answers of {format_size(self._max_bytes)}")
         self._bytes, held.bytes = others + size, size
+
+    def hold_until(self, held: Held, call: Future[Any]) -> None:
+        """The request's bytes outlast it, in a call that goes on."""
+        loop, kept = asyncio.get_running_loop(), Held(held.bytes)
+        held.bytes = 0
+
+        def release() -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(self.hold, kept, 0)
+
+        call.when_done(release)
 
     @contextmanager
     def counting_place(self, name: str) -> Iterator[None]:

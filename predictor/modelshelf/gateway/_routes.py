@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from .._inference import serving
 from .._models.host import ModelHandle, ModelHost
+from .._threads.future import Future
 from ._limits import Timeouts
 
 # Clients differ in whether they escape a name's slash, so a name is all up to what follows it.
@@ -42,6 +43,7 @@ class GatewayRequest:
     headers: Mapping[str, str]
     body: bytes
     query: str = ""
+    left_running: Future[Any] | None = None  # its job, if the caller has hung up on that
 
     def hold(self) -> AbstractAsyncContextManager[ModelHandle]:
         """The model that the request names, loaded for the length of the block."""
@@ -51,7 +53,11 @@ class GatewayRequest:
     async def run(self, job: Callable[..., Answer], *arguments: Any) -> Answer:
         """Runs `job(model, body, *arguments)` where the model is, so no body is parsed here."""
         async with self.hold() as model:
-            return await model.run(serving, job, self.body, *arguments)
+            try:
+                return await model.run(serving, job, self.body, *arguments)
+            finally:
+                if model.last_job and not model.last_job.done:
+                    self.left_running = model.last_job
 
 
 class Route(NamedTuple):

@@ -3,6 +3,7 @@
 import asyncio
 import zlib
 from collections.abc import AsyncIterator
+from typing import Any
 
 from aiohttp import web
 
@@ -10,6 +11,7 @@ from modelshelf_sidecar.contract.errors import BadRequest
 from modelshelf_sidecar.contract.sizes import format_size
 
 from .._protocols.tensors import JSON_LENGTH
+from .._threads.future import Future
 from ._connections import Server
 from ._limits import MAX_BODY_BYTES, Held, RequestLimiter
 from ._routes import Answer
@@ -50,13 +52,16 @@ class Transfer:
                 f"the body would take {format_size(size)} once it is parsed, and the limit is "
                 f"{format_size(limit)}: send fewer values at once, or send them as binary tensors"
             )
-        self._limiter.hold(self._held, size)
+        self._limiter.hold(self._held, min(size + len(body), limit))  # A worker is sent a copy.
         return body
 
     def keep(self, answer: Answer) -> None:
         """Counts the answer in place of the body. A small one goes into the socket at once."""
         size = min(len(answer.body), self._limiter.max_bytes_a_request)
         self._limiter.hold(self._held, size if size > SMALL_BYTES else 0)
+
+    def keep_until(self, job: Future[Any]) -> None:
+        self._limiter.hold_until(self._held, job)
 
     async def write(self, answer: Answer) -> web.StreamResponse:
         is_small = len(answer.body) <= SMALL_BYTES

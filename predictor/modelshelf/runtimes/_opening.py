@@ -139,10 +139,16 @@ def _check_whole(file: Path) -> None:
         raise InvalidModel(f"{file.name} is cut short: upload it again")
 
 
+_FOR_ANOTHER_MODULE = (
+    "install it beside modelshelf or, if it is part of another version of the model's library, "
+    "name an `environment` with that version in modelshelf.yaml"
+)
+
+
 def _explained(error: Exception, settings: ModelSettings) -> InvalidModel:
     what = settings.file or "it"
     if isinstance(error, ModuleNotFoundError) and (name := str(error.name).partition(".")[0]):
-        remedy = _install(_EXTRAS[name]) if name in _EXTRAS else "install it beside modelshelf"
+        remedy = _install(_EXTRAS[name]) if name in _EXTRAS else _FOR_ANOTHER_MODULE
         return InvalidModel(f"{what} needs the module {error.name}: {remedy}")
     cause = str(error).partition("Stack trace:")[0].strip()  # XGBoost adds that.
     return InvalidModel(

@@ -13,8 +13,9 @@ from kserve.utils.utils import generate_uuid
 
 from modelshelf_sidecar.contract import errors
 
-from .._inference import ModelFailed, answer_in_json, answer_in_tensors, serving
+from .._inference import answer_in_json, answer_in_tensors, serving
 from .._models.host import ModelHandle, ModelHost
+from .._models.jobs import ModelFailed
 from .._protocols.bodies import PREDICT_KEYS, request_in, with_bytes
 from .._protocols.messages import for_callers
 from .._protocols.payloads import NamedTensors, Request

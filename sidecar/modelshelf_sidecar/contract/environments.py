@@ -40,7 +40,7 @@ def parse_environments(given: object, base: Path = Path()) -> dict[str, str]:
 
 def _python(name: str, text: str, base: Path) -> str:
     """A virtual environment's folder will do. Its Python is a link, which must not be resolved."""
-    path = base / os.path.expanduser(text)
+    path = (base / os.path.expanduser(text)).absolute()
     candidates = [path / "bin/python", path, *([text] if os.sep not in text else [])]
     if not (python := next(filter(None, map(shutil.which, map(str, candidates))), None)):
         raise BadRequest(f"the environment {name} has no Python at {text}: check the path")

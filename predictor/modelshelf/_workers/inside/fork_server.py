@@ -76,11 +76,14 @@ class _ForkServer:
         _import(request["modules"])
         if descriptors:
             gc.freeze()  # A collection in a worker would copy each page that it goes through.
-            with suppress(OSError):  # The predictor then sees the worker's socket close.
-                parent = os.getpid()
+            parent = os.getpid()
+            try:
                 if not (pid := os.fork()):
                     self._become_worker(parent, *descriptors)
                 self._workers[pid] = request["worker"]
+            except OSError as error:
+                print(f"modelshelf: cannot fork a worker: {error.strerror}", file=sys.stderr)
+                self.tell(worker=request["worker"], code=None)
         for descriptor in descriptors:
             os.close(descriptor)
 

@@ -15,63 +15,62 @@ _NEWS_SECONDS = 0.25
 
 
 class Leaks:
-    """What the process gains is put down to the last call to end, once no other is running."""
+    """What the process gains between two looks is put down to a model if only that was called."""
 
     def __init__(self, meter: MemoryMeter) -> None:
         self._meter, self._lock = meter, threading.Lock()
         self._is_on_a_device = meter is not meter_for("cpu")
-        self._running = self._pauses = 0
+        self._running = 0  # calls, loads and unloads
+        self._called: set[int] = set()  # the copies, since the last look
         self._grown: Counter[int] = Counter()  # by copy
         self._told: Counter[int] = Counter()
         self._total = 0  # what all calls together have kept
-        self._told_at = 0.0
+        self._checked_at = 0.0
         self._start_anew()
 
-    def call_begins(self) -> None:
+    def call_begins(self, copy: int) -> None:
         with self._lock:
             self._running += 1
+            self._called.add(copy)
 
-    def call_ends(self, copy: int) -> None:
+    def call_ends(self) -> None:
         with self._lock:
             self._running -= 1
-            if not (self._running or self._pauses) and self._may_have_grown():
-                change = self._change()
-                self._grown[copy] = max(self._grown[copy] + change, 0)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """For a load or an unload."""
         with self._lock:
-            self._pauses += 1
+            self._running += 1
         try:
             yield
         finally:
             with self._lock:
-                self._pauses -= 1
+                self._running -= 1
                 self._start_anew()
 
     def forget(self, copy: int) -> None:
         with self._lock:
+            self._called.discard(copy)
             self._total -= self._grown.pop(copy, 0)
             self._told.pop(copy, None)
 
-    def news(self) -> dict[int, int]:
+    def look(self) -> dict[int, int]:
         """What each copy has kept, for those where that has changed by a step."""
-        if (now := time.monotonic()) - self._told_at < _NEWS_SECONDS:
-            return {}
-        self._told_at = now
         with self._lock:
-            if self._pauses or not self._changed():
+            if self._running:
                 return {}
-            # Much of it may be free by now, such as the body of a request.
-            self._meter.trim()
-            kept = max(self._total + self._meter.private_bytes() - self._seen, 0)
-            if kept < (claimed := self._grown.total()):
-                self._grown = Counter({c: n * kept // claimed for c, n in self._grown.items()})
-                self._total = kept
-                self._start_anew()
-            changed = self._changed()
-            dict.update(self._told, changed)
+            called, self._called = self._called, set()
+            if self._may_have_grown():
+                self._count(called)
+            if (now := time.monotonic()) - self._checked_at < _NEWS_SECONDS:
+                return {}
+            self._checked_at = now
+            if not self._changed():
+                return {}
+            self._meter.trim()  # Much of it may be free by now, such as the body of a request.
+            self._count(called)
+            dict.update(self._told, changed := self._changed())
             return changed
 
     def _changed(self) -> dict[int, int]:
@@ -81,13 +80,15 @@ class Leaks:
         """A look costs as much as a quick call. The host's memory grows only by page faults."""
         return self._is_on_a_device or _page_faults() != self._faults
 
-    def _change(self) -> int:
-        """Since the last look. What came with an import is no model's."""
+    def _count(self, called: set[int]) -> None:
         before, modules = self._seen, self._modules
         self._start_anew()
-        change = self._seen - before if modules == self._modules else 0
-        self._total += change
-        return change
+        change = self._seen - before if modules == self._modules else 0  # An import is no leak.
+        self._total = max(self._total + change, 0)
+        for copy in called if len(called) == 1 else ():
+            self._grown[copy] = max(self._grown[copy] + change, 0)
+        if self._total < (claimed := self._grown.total()):
+            self._grown = Counter({c: n * self._total // claimed for c, n in self._grown.items()})
 
     def _start_anew(self) -> None:
         self._seen: int = self._meter.private_bytes()

@@ -1,6 +1,7 @@
 """A worker's log and warnings go through the predictor's log, which has the format and handlers."""
 
 import copy
+import io
 import logging
 import sys
 import warnings
@@ -22,6 +23,8 @@ class Forwarder(logging.Handler):
     def install(self) -> None:
         logging.getLogger().addHandler(logging.NullHandler())  # Libraries would log signed URLs.
         log.handlers, log.propagate = [self], False
+        if isinstance(sys.stdout, io.TextIOWrapper):  # A worker is killed, and never flushes.
+            sys.stdout.reconfigure(line_buffering=True)
         warnings.showwarning = _show_once
         set_warning_filters()
 
@@ -41,7 +44,9 @@ def set_warning_filters() -> None:
         warnings.simplefilter("ignore", hidden)
 
 
-def _show_once(message: object, category: type, filename: str, lineno: int, *_: Any) -> None:
+def _show_once(
+    message: object, category: type, filename: str, lineno: int, file: Any = None, line: Any = None
+) -> None:
     """Python forgets what it has shown whenever a library touches the filters."""
     if (filename, lineno) not in _shown:
         _shown.add((filename, lineno))

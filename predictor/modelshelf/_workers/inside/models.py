@@ -31,7 +31,7 @@ class Models:
     def __init__(self, activity: Activity) -> None:
         self._activity, self._host_memory = activity, meter_for("cpu")
         self._loaded: dict[int, LoadedModel] = {}
-        self._batcher, self._leaks = Batcher(), Leaks(self._host_memory)
+        self._batcher, self.leaks = Batcher(), Leaks(self._host_memory)
         self._told: set[str] = set(libraries.imported())
         self._modules_seen = len(sys.modules)
 
@@ -47,7 +47,7 @@ class Models:
             ) from None
         self._config.runtime._use(self._config.options)
         self._meter = meter_for(self._config.options.device)
-        self._leaks = Leaks(self._meter)
+        self.leaks = Leaks(self._meter)
         self._activity.add_to_baseline(self._host_memory.private_bytes())
         return Ready(self._meter.capacity(), self._new_modules())
 
@@ -55,7 +55,7 @@ class Models:
         files, config = LeaseTree(Lease(load.files, None), []), self._config
         if load.stamp not in (None, load.stamp and _stamp(files.lease)):
             raise FilesChanged(f"the files of {files} have changed since it was loaded")
-        with self._leaks.paused(), self._meter.loading(files.bytes) as growth:
+        with self.leaks.paused(), self._meter.loading(files.bytes) as growth:
             with explained(files):
                 runner = config.runtime._load(files, load.settings)
             loaded = LoadedModel.of(runner, files, config.batching)
@@ -72,21 +72,17 @@ class Models:
         except ModelShelfError:
             self.unload(copy)
             raise
-        signature, stamp = loaded.description.signature, _stamp(files.lease)
-        return Opened(signature, jobs_at_once(loaded), growth, size, stamp, self._new_modules())
+        calls = loaded.description.signature, jobs_at_once(loaded), self.batches(copy)
+        return Opened(*calls, growth, size, _stamp(files.lease), self._new_modules())
 
     def run(self, copy: int, job: Job, arguments: tuple[Any, ...]) -> Any:
-        self._leaks.call_begins()
-        try:
-            return job(LocalModel(self._loaded[copy], self._batcher), *arguments)
-        finally:
-            self._leaks.call_ends(copy)
+        return job(LocalModel(self._loaded[copy], self._batcher), *arguments)
 
     def unload(self, copy: int) -> None:
         loaded, config = self._loaded.pop(copy), self._config
-        self._leaks.forget(copy)
+        self.leaks.forget(copy)
         unloading = self._meter.unloading(loaded.size, loaded.growth, _UNRETURNED_BYTES)
-        with self._leaks.paused(), unloading:
+        with self.leaks.paused(), unloading:
             loaded.unload([*filter(None, [config.unloader]), config.runtime._unload])
 
     def batches(self, copy: int) -> bool:
@@ -94,9 +90,6 @@ class Models:
 
     def name_of(self, copy: int) -> str:
         return str(loaded.files) if (loaded := self._loaded.get(copy)) else "a model"
-
-    def grown(self) -> dict[int, int]:
-        return self._leaks.news()
 
     def _new_modules(self) -> list[str]:
         if len(sys.modules) == self._modules_seen:

@@ -18,7 +18,7 @@ _TURN_SECONDS = 0.01  # A call that has run this long no longer holds other mode
 # The worker's calls are taken to wait if it uses this little of a core, until it uses that much.
 _IDLE, _BUSY = 0.2, 0.4
 _LOOK_SECONDS = 0.02
-_COMPUTING = 0.02  # A call that has had less of a core than this is waiting.
+_COMPUTING = 0.02  # A call that has lately had less of a core than this is waiting.
 _MAX_CALLS = MAX_RUNNING - 512  # The rest is for loads.
 _MAX_SHARED = MAX_RUNNING // 4  # Beyond this, each model gets one call at a time.
 
@@ -31,13 +31,22 @@ class _Running:
     work: Work | None
     began: float
     thread: int | None = None
-    used_before: float = 0  # the thread's processor time at the start
+    used: float = 0  # the thread's processor time at the last look
+    looked_at: float = 0
+    was_computing: bool = True
 
     def computes(self, now: float) -> bool:
-        if self.thread is None or not hasattr(time, "pthread_getcpuclockid"):
-            return False
-        used = time.clock_gettime(time.pthread_getcpuclockid(self.thread)) - self.used_before
-        return used > _COMPUTING * (now - self.began)
+        if self.thread and now - self.looked_at >= _TURN_SECONDS / 2:
+            before, self.used = self.used, _processor_time(self.thread)
+            self.was_computing = self.used - before > _COMPUTING * (now - self.looked_at)
+            self.looked_at = now
+        return self.was_computing
+
+
+def _processor_time(thread: int) -> float:
+    """Where the system does not tell, every long call counts as waiting."""
+    can_tell = hasattr(time, "pthread_getcpuclockid")
+    return time.clock_gettime(time.pthread_getcpuclockid(thread)) if can_tell else 0
 
 
 class Turns:
@@ -82,7 +91,8 @@ class Turns:
     def _run(self, running: _Running | None) -> None:
         """The thread goes on with the next call, which spares waking another."""
         while running and running.work:
-            running.used_before, running.thread = time.thread_time(), threading.get_ident()
+            running.used, running.looked_at = time.thread_time(), time.monotonic()
+            running.thread = threading.get_ident()
             running.work()
             with self._lock:
                 self._end(running)

@@ -28,6 +28,7 @@ class Worker:
         self._channel, self._activity = channel, activity
         self._threads, self._turns = ThreadPool("load", NO_LIMIT), Turns()
         self._models = Models(activity)
+        self._large: set[int] = set()  # the calls whose large messages are still held
 
     def serve(self) -> None:
         """Until the predictor hangs up."""
@@ -42,14 +43,15 @@ class Worker:
             if readable.poll(_BUSY_MILLISECONDS if self._turns.has_waiting else _BEAT_MILLISECONDS):
                 self._take(self._channel.receive())
             self._turns.look()
-            for number, size in self._models.grown().items():
-                self._channel.send(Kind.GROWN, copy=number, payload=pack(size))
+            self._look_for_leaks()
 
     def _take(self, messages: list[Message]) -> None:
         models = self._models
         for message in messages:
             if message.kind == Kind.CALL:
-                work = partial(self._answer, message, self._call)
+                if isinstance(message.payload, bytearray):
+                    self._large.add(message.task)
+                work = partial(self._answer_call, message)
                 self._turns.add(message.copy, work, models.batches(message.copy))
             elif message.kind == Kind.SET_UP:
                 # In the main thread, since a loader's module may do what only that one can.
@@ -60,11 +62,26 @@ class Worker:
             else:
                 self._threads.start(partial(self._answer, message, lambda m: models.unload(m.copy)))
 
+    def _answer_call(self, message: Message) -> None:
+        self._models.leaks.call_begins(message.copy)
+        self._answer(message, self._call)
+        self._models.leaks.call_ends()
+        self._look_for_leaks()
+
+    def _look_for_leaks(self) -> None:
+        if not (self._large or self._channel.is_busy):  # Those bytes would seem to be a model's.
+            for number, size in self._models.leaks.look().items():
+                self._channel.send(Kind.GROWN, copy=number, payload=pack(size))
+
     def _call(self, message: Message) -> Any:
         try:
             job, arguments = unpack(message.payload)
         except Exception as error:
             raise BadRequest(f"a worker cannot unpickle this input: {error}") from None
+        finally:
+            if isinstance(message.payload, bytearray):
+                message.payload.clear()
+                self._large.discard(message.task)
         if not warnings.filters:  # Calls of scikit-learn that overlap can leave them so.
             set_warning_filters()
         return self._models.run(message.copy, job, arguments)

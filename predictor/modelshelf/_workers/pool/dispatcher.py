@@ -35,7 +35,7 @@ class Dispatcher:
                 if worker := self._workers.choose(model):
                     self.add_copy(model, worker)
             except ModelShelfError as error:
-                self.fail(model, error)
+                self.fail(model, type(error)(f"cannot load {model}: {error}"))
 
     def add_copy(self, model: Model, worker: Worker) -> None:
         copy = Copy(next(self._numbers), model, worker, time.monotonic())
@@ -83,6 +83,8 @@ class Dispatcher:
         assert call
         copy.tasks -= 1
         copy.used_at = model.answered_at = time.monotonic()
+        if not has_failed:
+            copy.succeeded_at = copy.used_at
         if model.conduct.last_fault or model.conduct.kills:
             model.conduct.kills = 0
             if not (has_failed or model.conduct.faults.backing_off(None)):

@@ -2,6 +2,8 @@
 
 import json
 import os
+import select
+import signal
 import socket
 import subprocess
 import sys
@@ -29,20 +31,21 @@ except (ImportError, SyntaxError):
 serve(tells_build=not path)
 """
 _STOP_SECONDS = 5
+GREETING_SECONDS = 30
 
 
 class Environment:
     """The pool's lock guards it."""
 
-    def __init__(self, name: str | None, python: str | None, threads: int) -> None:
+    def __init__(self, name: str | None, python: str | None, threads: int, shares: bool) -> None:
         """Without a name and a Python, it is the predictor's own."""
-        self.name, self._python, self._threads = name, python, threads
+        self.name, self._python, self._threads, self._shares = name, python, threads, shares
         self.modules: dict[str, None] = {}  # those that a new worker has, in the order of import
         self._server: ForkServer | None = None
 
     def share(self, modules: Iterable[str]) -> None:
         """Has these imported for the workers that are forked from now on."""
-        if new := [name for name in modules if name not in self.modules]:
+        if self._shares and (new := [name for name in modules if name not in self.modules]):
             self.modules |= dict.fromkeys(new)
             if self._server:
                 self._server.ask(new)
@@ -114,7 +117,10 @@ class ForkServer:
             )
 
     def kill(self) -> None:
-        self._process.kill()
+        """With its group, since an environment's Python may be a script that starts another."""
+        with suppress(OSError):
+            if self._process.poll() is None:
+                os.killpg(self._process.pid, signal.SIGKILL)
 
     def stop(self) -> Callable[[], None]:
         def wait() -> None:
@@ -126,9 +132,12 @@ class ForkServer:
         return wait
 
     def _read(self) -> None:
-        fits = False
+        fits = is_late = False
         with suppress(OSError, ValueError):
-            lines = _lines(self.link)
+            lines, greeting = _lines(self.link), select.poll()
+            greeting.register(self.link, select.POLLIN)
+            if is_late := not greeting.poll(GREETING_SECONDS * 1000):
+                self.kill()
             build = json.loads(next(lines, b""))["build"]
             fits = build is None or build == _own_build()
             for news in map(json.loads, lines if fits else ()):
@@ -136,7 +145,7 @@ class ForkServer:
                     self._on_exit.pop(news["worker"])(news["code"])
         self.link.close()
         code = self._process.wait()
-        if not fits and code >= 0:
+        if not fits and (code >= 0 or is_late):
             self.flaw = self._unfit(code)
         with self._lock:
             self.is_running = False
@@ -146,10 +155,10 @@ class ForkServer:
     def _unfit(self, code: int) -> ModelShelfError:
         if self._name is None:
             return ModelNotReady(f"the workers' Python ends with the code {code}: see the log")
-        lacks = {_NO_MODELSHELF: "no modelshelf with workers", 0: "another build of modelshelf"}
+        lacks = {_NO_MODELSHELF: "no modelshelf, or an old one", 0: "another build of modelshelf"}
         return InvalidModel(
-            f"the environment {self._name} has {lacks.get(code, 'no Python that starts')}: "
-            "with its Python 3.11 or newer, pip install the very modelshelf that runs here"
+            f"the environment {self._name} has {lacks.get(code, 'no Python that starts')}: it "
+            "needs Python 3.11 or newer, and a pip install of the same modelshelf that runs here"
         )
 
 

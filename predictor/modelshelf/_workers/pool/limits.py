@@ -45,10 +45,11 @@ class Limits:
         worker.silent_ticks = worker.silent_ticks + 1 if beats == worker.beats else 0
         worker.beats, worker.is_stalled = beats, worker.silent_ticks >= _STALLED_TICKS
         if worker.silent_ticks == _STALLED_TICKS and not worker.only_for:
-            names = ", ".join(sorted({str(task.copy.model) for task in running})) or "no model"
-            log.warning("%s does not answer, so others take its calls; it runs %s", worker, names)
+            _log_stall(worker, running)
+        is_crowded = len({task.copy.model for task in running}) > 1
         for task in running:
             task.began = task.began or now
+            task.company += 1 if is_crowded else -1
         if worker.is_stalled and worker.process.is_stopped():
             self._recovery.replace(worker, "was stopped")
         elif overdue := next((t for t in running if self._is_overdue(worker, t, now)), None):
@@ -61,9 +62,8 @@ class Limits:
         excess = {worker: _excess(worker) for worker in self._workers if worker.is_ready}
         for worker, size in excess.items():
             if size > (allowed := _working_memory(worker, budget)):
-                self._free(
-                    worker, f"took over {format_size(allowed)} of memory, which is the limit"
-                )
+                limit = f"{format_size(allowed)} of working memory"
+                self._free(worker, f"took over {limit}, which a larger memory_budget would raise")
                 return
         greediest = max(excess, key=excess.__getitem__, default=None)
         if greediest and excess[greediest] > _NOTABLE_BYTES and self._is_machine_full():
@@ -72,7 +72,8 @@ class Limits:
     def check_leaks(self, worker: Worker, budget: Budget) -> None:
         for copy in worker.copies:
             allowed = max(budget.bytes // 4, _NOTABLE_BYTES)
-            if copy.grown > allowed and not (copy.is_dropped or worker.has_ended):
+            leaks = copy.grown - copy.first_gain > allowed or copy.grown > budget.bytes
+            if leaks and not (copy.is_dropped or worker.has_ended):
                 what = f"has kept {format_size(copy.grown)} of memory from its calls"
                 self._recovery.contain_leak(worker, copy.model, what)
                 return
@@ -81,6 +82,9 @@ class Limits:
         limit = self._limit_for(task)
         if limit is None or task.began is None or now - task.began <= limit:
             return False
+        opened = task.copy.model.opened
+        if opened and opened.batches and now - task.copy.succeeded_at <= limit:
+            return False  # It has only been waiting for earlier batches.
         # While a model holds the GIL, the calls of others take for ever too.
         is_sure = worker.only_for or worker.silent_ticks < _QUIET_TICKS
         return bool(is_sure or (task.kind is Kind.LOAD and _sole_runner(worker)))
@@ -96,7 +100,10 @@ class Limits:
             return
         name = task.kind.name.lower()
         what = f"took over {self._limit_for(task):g} s for a {name}, which is the {name}_timeout"
-        self._recovery.convict(worker, task.copy.model, what)
+        if task.company > 0:  # Its neighbours may be what slows it down.
+            self._recovery.replace(worker, f"was ended, as {task.copy.model} {what}")
+        else:
+            self._recovery.convict(worker, task.copy.model, what)
 
     def _work_around(self, worker: Worker, running: list[Task]) -> None:
         """A load often holds the GIL for seconds, and is too costly to do twice without need."""
@@ -126,6 +133,14 @@ class Limits:
             in_use += max(worker.process.private_bytes() - baseline, 0)
             shared[worker.environment] = max(shared.get(worker.environment, 0), baseline)
         return in_use + sum(shared.values()) > _MACHINE_SHARE * self._machine
+
+
+def _log_stall(worker: Worker, running: list[Task]) -> None:
+    if loading := sorted(str(task.copy.model) for task in running if task.kind is Kind.LOAD):
+        log.info("%s is busy loading %s, so others take its calls", worker, ", ".join(loading))
+    else:
+        names = ", ".join(sorted({str(task.copy.model) for task in running})) or "no model"
+        log.warning("%s does not answer, so others take its calls; it runs %s", worker, names)
 
 
 def _sole_runner(worker: Worker) -> Model | None:

@@ -181,7 +181,7 @@ class Pool:
     ) -> PendingCall | None:
         if message.kind == Kind.GROWN:
             for copy in (copy for copy in worker.copies if copy.id == message.copy):
-                copy.grown = value
+                copy.grown, copy.first_gain = value, copy.first_gain or value
                 self._dispatcher.resized.add(copy.model)
         elif not message.task:
             self._set_up_ended(worker, value)
@@ -192,9 +192,12 @@ class Pool:
         else:
             if isinstance(value, FilesChanged):
                 value = ModelNotReady(f"{value}: try again")
-                self._changed.append(task.copy.model)
+                if not any(copy.is_loaded for copy in task.copy.model.copies):
+                    self._changed.append(task.copy.model)
             elif has_failed and not isinstance(value, ModelShelfError):
                 value = InvalidModel(f"cannot load {task.copy.model}: {value!r}")
+            elif isinstance(value, InvalidModel) and (name := worker.environment.name):
+                value = InvalidModel(f"in the environment {name}, {value}")
             self._dispatcher.load_ended(task, value)
         return None
 

@@ -83,7 +83,9 @@ class Copy:
     is_loaded: bool = False
     is_dropped: bool = False  # It gets no more calls, and is unloaded when its last has ended.
     tasks: int = 0
+    succeeded_at: float = 0
     grown: int = 0  # the bytes that it has kept from its calls
+    first_gain: int = 0  # the first of those, which may be weights that it loads late
     unloaded: Future[None] = field(default_factory=Future)
 
 
@@ -95,6 +97,7 @@ class Task:
     copy: Copy
     call: PendingCall | None = None
     began: float | None = None  # when it was first seen running
+    company: int = 0  # at how many more ticks another model was running too than was not
     is_moved: bool = False  # Another worker has been given the same.
 
 

@@ -10,6 +10,7 @@ import signal
 from modelshelf_sidecar.contract.errors import InvalidModel, ModelShelfError
 from modelshelf_sidecar.shared.backoff import Backoff
 
+from ..._models.jobs import ModelFailed
 from ..channel import Kind
 from .dispatcher import Dispatcher, fail_call
 from .process import ending
@@ -20,6 +21,7 @@ log = logging.getLogger("modelshelf")
 
 _SUSPECTED = Backoff(10, 4, 3600)
 _CONVICTED = Backoff(3600, 1, 3600)
+_LAST_USED = 4
 _KILLS = 4  # SIGKILL may come from outside, but not this often in a row.
 
 
@@ -29,14 +31,16 @@ class Recovery:
 
     def worker_ended(self, worker: Worker, code: int | None) -> None:
         """By itself, or by something outside."""
-        how = f"ended with {ending(code)}"
+        how, has_crashed = f"ended with {ending(code)}", code not in (None, -signal.SIGKILL)
         if not worker.is_ready:
             self._workers.note_failed_start(worker, worker.process.flaw or f"each {how}")
-        elif (model := worker.only_for) and worker.tasks:
+        elif (model := worker.only_for) and (worker.tasks or (has_crashed and worker.copies)):
             model.conduct.kills += 1
-            if code not in (None, -signal.SIGKILL) or model.conduct.kills >= _KILLS:
+            if has_crashed or model.conduct.kills >= _KILLS:
                 self.convict(worker, model, f"crashed: its worker {how}")
                 return
+        elif has_crashed and worker.copies and not worker.running():
+            how += f" between calls; it last ran {self._suspect_the_last(worker)}"
         self.replace(worker, how)
 
     def convict(
@@ -51,7 +55,7 @@ class Recovery:
         if not model.first_load.done:
             error = kind(f"cannot load {model}: it {what}")
         else:
-            error = ModelShelfError(f"{model} {what}")
+            error = ModelFailed(f"{model} {what}")
             model.conduct.note_fault(error)
         log.error("%s", error)
         self._isolate(model, _CONVICTED)
@@ -69,6 +73,7 @@ class Recovery:
         for copy in list(worker.copies):
             self._dispatcher.forget(copy)
         tasks = [task for task in worker.tasks.values() if not task.is_moved]
+        worker.tasks.clear()  # They lead back to it, and would wait for a garbage collection.
         suspects = {str(task.copy.model) for task in tasks if task in running}
         if worker.is_ready and (suspects or not worker.only_for):
             again = f"; trying {', '.join(sorted(suspects))} again, each in a worker of its own"
@@ -83,7 +88,7 @@ class Recovery:
                 self._isolate(model, _SUSPECTED)
             if task.kind is Kind.LOAD:
                 self._dispatcher.drop(task.copy)
-            elif task.call:
+            elif task.call and not task.call.is_answered:
                 model.waiting.appendleft(task.call)
         for model in {task.copy.model for task in tasks}:
             self._dispatcher.dispatch(model)
@@ -104,6 +109,13 @@ class Recovery:
         model.conduct.note_fault(error, backs_off=False)
         self._isolate(model, _CONVICTED)
         self.retire(worker)
+
+    def _suspect_the_last(self, worker: Worker) -> str:
+        """A thread of one of its models has crashed, most likely of one that has just been used."""
+        last = sorted(worker.copies, key=lambda copy: -copy.used_at)[:_LAST_USED]
+        for copy in last:
+            self._isolate(copy.model, _SUSPECTED)
+        return ", ".join(str(copy.model) for copy in last)
 
     def _isolate(self, model: Model, backoff: Backoff) -> None:
         model.conduct.isolation.record(None, ModelShelfError(), backoff)

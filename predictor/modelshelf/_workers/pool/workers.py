@@ -28,7 +28,7 @@ class Workers:
         self.count, self._set_up, self._listen = settings.count, set_up, listen
         threads = max(container_cores() // settings.count, 1)
         self.environments: dict[str | None, Environment] = {
-            name: Environment(name, python, threads)
+            name: Environment(name, python, threads, settings.shares_libraries)
             for name, python in [(None, None), *settings.environments.items()]
         }
         self._all: list[Worker] = []
