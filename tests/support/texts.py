@@ -58,6 +58,7 @@ def published(repo):
     from huggingface_hub import hf_hub_download, model_info
 
     for file in (entry.rfilename for entry in model_info(repo, revision="main").siblings):
-        if file.endswith((".json", ".txt", ".model")) or file == "model.safetensors":
+        is_needed = file.endswith((".json", ".txt", ".model")) or file == "model.safetensors"
+        if is_needed and not file.startswith("onnx/"):
             hf_hub_download(repo, file)
     return Path(hf_hub_download(repo, "config.json")).parent
