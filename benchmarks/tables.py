@@ -2,8 +2,10 @@
 
 import json
 import tempfile
+import time
 from contextlib import ExitStack
 from functools import partial
+from multiprocessing import Manager, Pool
 from pathlib import Path
 
 import joblib
@@ -15,7 +17,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from gateway import gateway
-from harness import RESULTS, Results, alternate, requests_a_second
+from harness import RESULTS, Results, alternate, requests_a_second, spread
 from support.helpers import write
 from support.mlserver import mlserver
 from support.s3 import isolate_environment
@@ -51,6 +53,23 @@ def rate(port, kind):
     return requests_a_second(f"http://127.0.0.1:{port}", json.dumps(REQUEST), HEADERS, paths)
 
 
+def _loop(models, kind, start):
+    loaded = [joblib.load(models / f"{kind}{number}/model.joblib") for number in range(EACH)]
+    row, calls = numpy.array([ROW]), 0
+    start.wait()
+    end = time.perf_counter() + 2
+    while time.perf_counter() < end:
+        loaded[calls % EACH].predict(row)
+        calls += 1
+    return calls / 2
+
+
+def rate_without_a_server(models, kind, cores):
+    """What the library alone manages, in a plain loop on every core."""
+    with Manager() as manager, Pool(cores) as pool:
+        return sum(pool.starmap(_loop, [(models, kind, manager.Barrier(cores))] * cores, 1))
+
+
 def mebibytes(pid):
     """The proportional set size of a process with all that it has started."""
     family = [top := psutil.Process(pid), *top.children(recursive=True)]
@@ -71,8 +90,11 @@ def measure(results, folder, stack):
 
     for kind, target in TARGETS.items():
         ways = {name: partial(rate, port, kind) for name, (port, _) in servers.items()}
+        ways["alone"] = partial(rate_without_a_server, models, kind, cores)
         rates = alternate(ways, ROUNDS)
+        alone = rates.pop("alone")
         results.compare(f"{kind} models", rates.pop("ours"), rates, "a second", at_least=target)
+        print(f"  plain loops on all cores     {spread(alone, 'a second')}")
     memory = {name: [mebibytes(process.pid)] for name, (_, process) in servers.items()}
     del memory["MLServer, 0 workers"]
     results.compare("memory with those", memory.pop("ours"), memory, "MiB", at_most=0.75)
