@@ -1,5 +1,6 @@
 """Copies one file of a known size: ranges in parallel, each written straight to its place."""
 
+import asyncio
 import threading
 from collections.abc import Callable
 from contextlib import closing
@@ -39,7 +40,8 @@ class RangedCopy:
             else:
                 await for_each(range(0, self._file.size, self._step), copy, RANGES_AT_ONCE)
         except BaseException:
-            await threads.CACHE_FOLDER.run(self._writer.close)
+            # Shielded, since another file's failure can cancel this before a thread has begun it.
+            await asyncio.shield(threads.CACHE_FOLDER.run(self._writer.close))
             raise
 
     def _copy_range(self, start: int) -> None:
