@@ -71,7 +71,7 @@ def pytest_collection_modifyitems(config, items):
         is_not_ours = config.option.tf_serving and "tf_serving" in item.name
         if is_not_ours and item.get_closest_marker("stops_the_server"):
             return False
-        if item.get_closest_marker("outside"):
+        if item.get_closest_marker("outside") or item.get_closest_marker("heavy"):
             return bool(config.option.minio)
         if config.option.minio:
             on_s3 = "s3" in item.fixturenames or item.get_closest_marker("on_s3")

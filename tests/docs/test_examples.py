@@ -20,6 +20,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.long
+@pytest.mark.heavy
 def test_the_demo_shows_each_tier_and_ends_with_a_page_that_has_traffic():
     command = [sys.executable, EXAMPLES / "demo.py"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as demo:
@@ -62,6 +63,7 @@ def upload_customers(bucket, folder):
 @pytest.mark.parametrize("preload", [["--preload"], []])
 @pytest.mark.xdist_group("torch")
 @pytest.mark.timeout(600)  # As the first of its group, it waits for all the imports.
+@pytest.mark.heavy
 def test_the_service_under_gunicorn(bucket, relay, tmp_path, background, preload):
     expected, port, cache = upload_customers(bucket, tmp_path / "up"), free_port(), tmp_path / "c"
 

@@ -86,6 +86,7 @@ def test_short_texts_are_not_padded_to_the_longest(served):
     assert grown() < 50 * MiB
 
 
+@pytest.mark.heavy
 def test_uploads_under_way_stay_within_the_limit(served, links):
     grown, chunk = growth(served.process.pid), b"%x\r\n%b\r\n" % (60 * MiB, bytes(60 * MiB))
 
@@ -98,6 +99,7 @@ def test_uploads_under_way_stay_within_the_limit(served, links):
     assert grown() < 600 * MiB
 
 
+@pytest.mark.heavy
 def test_answers_that_nobody_reads_stay_within_the_limit(served, links):
     grown, body = growth(served.process.pid), json.dumps({"instances": ["x" * 30 * MiB]}).encode()
 
@@ -108,6 +110,7 @@ def test_answers_that_nobody_reads_stay_within_the_limit(served, links):
     assert grown() < 640 * MiB
 
 
+@pytest.mark.heavy
 def test_the_bodies_of_callers_who_hang_up_count_until_their_calls_end(served, tmp_path):
     body = json.dumps({"inputs": str(tmp_path)}).encode().ljust(60 * MiB)
 

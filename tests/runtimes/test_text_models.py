@@ -288,6 +288,7 @@ def test_check_says_of_an_architecture_what_a_load_does(ask, models):
 
 @pytest.mark.not_forked  # The loaders also import transformers at the same time.
 @pytest.mark.long
+@pytest.mark.heavy
 def test_loaders_that_call_from_pretrained_at_once(program, tmp_path):
     for index in range(8):
         save_tiny_bert(folder := tmp_path / f"models/m{index}", "BertForMaskedLM")

@@ -19,6 +19,7 @@ from support.helpers import until, write
 
 
 @pytest.mark.long
+@pytest.mark.heavy
 def test_waiting_requests(serve, bucket, relay, tmp_path):
     local = write(tmp_path / "local", {"w": "w"})
     sidecar = serve("--models", bucket.uri, "--model", f"here={local}")

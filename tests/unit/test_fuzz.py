@@ -167,6 +167,7 @@ def test_a_trace(tmp_path, text):
 
 @pytest.mark.long
 @pytest.mark.timeout(600)
+@pytest.mark.heavy
 def test_schemathesis_gets_no_500_and_no_answer_outside_the_spec(sidecar, bucket, tmp_path):
     bucket.put({"m/1/w": "w", "0/1/w": "w"})
     command = [Path(sys.executable).with_name("schemathesis")]

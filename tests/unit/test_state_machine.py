@@ -321,6 +321,7 @@ class ShelfMachine(RuleBasedStateMachine):
 
 @pytest.mark.long
 @pytest.mark.timeout(600)
+@pytest.mark.heavy
 def test_the_shelf_does_as_the_reference_does(s3):
     (bucket := s3.bucket()).put({u.key: u.files["w"] for u in Reference().source.values()})
     run_state_machine_as_test(

@@ -69,6 +69,7 @@ def test_thread_pools_get_their_share_of_the_cores_unless_the_operator_says(shel
 
 
 @pytest.mark.not_forked
+@pytest.mark.heavy
 def test_workers_share_their_libraries_and_the_gateway_imports_none(gateway, tmp_path):
     import joblib
     from sklearn.linear_model import LinearRegression
