@@ -78,6 +78,7 @@ class Callers:
 
 @pytest.mark.long
 @pytest.mark.timeout(0)
+@pytest.mark.heavy
 def test_no_caller_notices(serve, bucket, relay, tmp_path, pytestconfig, request):
     chance = random.Random(pytestconfig.option.seed)
     publisher = Publisher(bucket, chance)

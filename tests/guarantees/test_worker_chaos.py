@@ -26,6 +26,7 @@ _FLAGS = "--workers", 2, "--load-timeout", "4s", "--call-timeout", "4s", "--idle
 
 @pytest.mark.long
 @pytest.mark.timeout(0)
+@pytest.mark.heavy
 def test_no_sound_model_notices(sidecar, bucket, gateway, background, pytestconfig):
     chance, stop = random.Random(pytestconfig.option.seed), threading.Event()
     versions, counts, family = dict.fromkeys(SOUND, 1), Counter(), set()

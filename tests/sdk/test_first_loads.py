@@ -49,6 +49,7 @@ def test_each_burst_passes_the_budget_by_one_model_at_most(
     assert max(peaks) <= (256 + 200) * MiB
 
 
+@pytest.mark.heavy
 def test_the_process_itself_stays_within_that_even_if_loaders_stall(local, program):
     peak = program().do(f"""
         import time
