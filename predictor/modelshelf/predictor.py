@@ -129,8 +129,7 @@ class Predictor:
             undo.callback(transport.close)
             runtime._open(transport, config.options)
             undo.callback(runtime._close)
-            unloaders = [*filter(None, [config.unloader]), runtime._unload]
-            cache = self._cache = MemoryCache(budget, meter, unloaders)
+            cache = self._cache = MemoryCache(budget, meter, config.unloaders)
             manager = self._manager = ModelManager(transport, config, cache, meter)
             if pool:
                 pool.supervise(cache)

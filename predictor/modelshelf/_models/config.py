@@ -45,3 +45,8 @@ class Config:
     timing: Timing
     idle_timeout: float | None = None
     workers: Workers | None = None
+
+    @property
+    def unloaders(self) -> list[Callable[[Any], object]]:
+        """The user's runs first, while the model is still whole."""
+        return [*filter(None, [self.unloader]), self.runtime._unload]

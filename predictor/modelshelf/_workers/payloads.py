@@ -56,15 +56,18 @@ unpack = pickle.loads
 
 def pack_error(error: BaseException, who: object) -> bytes:
     """The error itself if it can cross. One such as SystemExit would end its caller's process."""
-    trace = "".join(traceback.format_exception(error))
     with suppress(Exception):
         if isinstance(error, Exception):
             if not isinstance(error, ModelShelfError):
-                error.add_note(f"It was raised by {who}, in a worker:\n{trace}")
+                error.add_note(f"It was raised by {who}, in a worker:\n{_trace(error)}")
             unpack(packed := pack(error))
             return packed
     stand_in = ModelShelfError(
         f"{who} failed with {traceback.format_exception_only(error)[0].strip()}"
     )
-    stand_in.add_note(trace)
+    stand_in.add_note(_trace(error))
     return pack(stand_in)
+
+
+def _trace(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error))

@@ -74,8 +74,7 @@ async def server_metadata(request: GatewayRequest) -> Answer:
 
 
 async def live(request: GatewayRequest) -> Answer:
-    if outage := request.gateway.models.outage():
-        raise ModelNotReady(outage)
+    request.gateway.check_alive()
     return json_answer({"live": True})
 
 

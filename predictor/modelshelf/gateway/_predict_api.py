@@ -1,7 +1,5 @@
 """`POST /v1/models/NAME:predict`, as TensorFlow Serving and KServe have it."""
 
-from modelshelf_sidecar.contract.errors import ModelNotReady
-
 from .._inference import answer_in_json
 from .._models.jobs import LocalModel
 from .._protocols.bodies import PREDICT_KEYS, parse_body, request_in
@@ -33,8 +31,7 @@ async def status(request: GatewayRequest) -> Answer:
 
 
 async def alive(request: GatewayRequest) -> Answer:
-    if outage := request.gateway.models.outage():
-        raise ModelNotReady(outage)
+    request.gateway.check_alive()
     return json_answer({"status": "alive"})
 
 

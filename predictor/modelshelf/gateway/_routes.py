@@ -9,6 +9,8 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from modelshelf_sidecar.contract.errors import ModelNotReady
+
 from .._inference import serving
 from .._models.host import ModelHandle, ModelHost
 from .._threads.future import Future
@@ -29,6 +31,10 @@ class Gateway:
     models: ModelHost
     timeouts: Timeouts
     is_started: bool = False  # It has tried its preloads, and is not yet stopping.
+
+    def check_alive(self) -> None:
+        if outage := self.models.outage():
+            raise ModelNotReady(outage)
 
     @property
     def why_not_ready(self) -> str | None:

@@ -53,7 +53,7 @@ class Models:
 
     def load(self, copy: int, load: Load) -> Opened:
         files, config = LeaseTree(Lease(load.files, None), []), self._config
-        if load.stamp not in (None, load.stamp and _stamp(files.lease)):
+        if load.stamp and load.stamp != _stamp(files.lease):
             raise FilesChanged(f"the files of {files} have changed since it was loaded")
         with self.leaks.paused(), self._meter.loading(files.bytes) as growth:
             with explained(files):
@@ -73,17 +73,18 @@ class Models:
             self.unload(copy)
             raise
         calls = loaded.description.signature, jobs_at_once(loaded), self.batches(copy)
-        return Opened(*calls, growth, size, _stamp(files.lease), self._new_modules())
+        stamp = load.stamp or _stamp(files.lease)
+        return Opened(*calls, growth, size, stamp, self._new_modules())
 
     def run(self, copy: int, job: Job, arguments: tuple[Any, ...]) -> Any:
         return job(LocalModel(self._loaded[copy], self._batcher), *arguments)
 
     def unload(self, copy: int) -> None:
-        loaded, config = self._loaded.pop(copy), self._config
+        loaded = self._loaded.pop(copy)
         self.leaks.forget(copy)
         unloading = self._meter.unloading(loaded.size, loaded.growth, _UNRETURNED_BYTES)
         with self.leaks.paused(), unloading:
-            loaded.unload([*filter(None, [config.unloader]), config.runtime._unload])
+            loaded.unload(self._config.unloaders)
 
     def batches(self, copy: int) -> bool:
         return bool(self._loaded[copy].description.batching)

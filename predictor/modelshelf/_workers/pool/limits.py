@@ -130,7 +130,7 @@ class Limits:
         shared: dict[object, int] = {}
         for worker in self._workers:
             baseline = worker.process.activity.baseline
-            in_use += max(worker.process.private_bytes() - baseline, 0)
+            in_use += worker.process.bytes_beyond_baseline()
             shared[worker.environment] = max(shared.get(worker.environment, 0), baseline)
         return in_use + sum(shared.values()) > _MACHINE_SHARE * self._machine
 
@@ -150,7 +150,7 @@ def _sole_runner(worker: Worker) -> Model | None:
 
 def _excess(worker: Worker) -> int:
     """What it takes besides its libraries and its loaded models."""
-    beyond = worker.process.private_bytes() - worker.process.activity.baseline
+    beyond = worker.process.bytes_beyond_baseline()
     if beyond <= _NOTABLE_BYTES:
         return beyond
     return beyond - sum(copy.model.measured_size for copy in worker.copies if copy.is_loaded)

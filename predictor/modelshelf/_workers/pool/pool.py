@@ -127,7 +127,7 @@ class Pool:
         """What the models of all workers take."""
         with self._lock:
             processes = [worker.process for worker in self._workers if worker.is_ready]
-        return sum(max(p.private_bytes() - p.activity.baseline, 0) for p in processes)
+        return sum(process.bytes_beyond_baseline() for process in processes)
 
     def outage(self) -> str | None:
         with self._lock:

@@ -65,10 +65,11 @@ class Process:
         """Of its environment, if that is why it never started."""
         return self._server.flaw
 
-    def private_bytes(self) -> int:
+    def bytes_beyond_baseline(self) -> int:
+        """What its models and their calls take."""
         with suppress(psutil.Error):
             if handle := self._found():
-                return memory_of(handle)[1]
+                return max(memory_of(handle)[1] - self.activity.baseline, 0)
         return 0
 
     def is_stopped(self) -> bool:
