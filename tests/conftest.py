@@ -33,6 +33,7 @@ def pytest_addoption(parser):
     parser.addoption("--kserve", help="one with kserve, and modelshelf's dependencies")
     parser.addoption("--ray", help="one with Ray Serve, and the same")
     parser.addoption("--mlserver", help="one with MLServer and its runtimes for tables")
+    parser.addoption("--mlflow", help="one with all of MLflow, for its server")
     parser.addoption("--old-sklearn", help="one with scikit-learn 1.5.2, and modelshelf")
     parser.addoption("--buildah", help="that program, with netavark in its prefix")
     parser.addoption("--nginx", help="that program, in a prefix that has all it needs")

@@ -20,6 +20,7 @@ from modelshelf_sidecar.contract.errors import (
 )
 
 from . import runtimes
+from ._publishing import promote, publish, rollback
 from ._sidecar.lease import Lease
 from .client import AsyncClient, Client
 from .predictor import Prediction, Predictor
@@ -43,5 +44,8 @@ __all__ = [
     "ServerUnavailable",
     "SidecarUnavailable",
     "UpstreamError",
+    "promote",
+    "publish",
+    "rollback",
     "runtimes",
 ]

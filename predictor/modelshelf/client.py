@@ -1,12 +1,13 @@
 """The sidecar's clients. They deal in files; `Predictor` loads them."""
 
+import os
 from collections.abc import Coroutine, Generator
 from typing import Any, Self
 
+from modelshelf_sidecar.contract.names import Version
 from modelshelf_sidecar.contract.wire import ModelStatus, Refreshed, Stats
 
 from ._sidecar import calls
-from ._sidecar.calls import Version
 from ._sidecar.lease import Lease
 from ._sidecar.transport import AsyncTransport, Transport
 
@@ -39,6 +40,14 @@ class Client:
 
     def unpin(self, name: str) -> None:
         self._transport.run(calls.unpin(name))
+
+    def add(self, name: str, uri: str | os.PathLike[str]) -> None:
+        """Lets the name lead to an address under one of the sidecar's --allow-source prefixes."""
+        self._transport.run(calls.add(name, uri))
+
+    def remove(self, name: str) -> None:
+        """Removes a model that was added, with its pin and its cached files."""
+        self._transport.run(calls.remove(name))
 
     def models(self, *, all: bool = False) -> list[ModelStatus]:
         """The models named or loaded so far or, with `all`, all that the source has."""
@@ -80,6 +89,12 @@ class AsyncClient:
 
     async def unpin(self, name: str) -> None:
         await self._transport.run(calls.unpin(name))
+
+    async def add(self, name: str, uri: str | os.PathLike[str]) -> None:
+        await self._transport.run(calls.add(name, uri))
+
+    async def remove(self, name: str) -> None:
+        await self._transport.run(calls.remove(name))
 
     async def models(self, *, all: bool = False) -> list[ModelStatus]:
         return await self._transport.run(calls.models(all))

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from modelshelf_sidecar.contract.names import parse_name
+from modelshelf_sidecar.contract.names import EVERY_VERSION, Version, parse_name
 from modelshelf_sidecar.contract.wire import Refreshed
 
 from ._arguments import CALL_TIMEOUT, LOAD_TIMEOUT, make_config, make_transport
@@ -24,7 +24,6 @@ from ._models.manager import ModelManager
 from ._models.meter import MemoryMeter, meter_for
 from ._models.reporter import Reporter
 from ._sidecar import calls
-from ._sidecar.calls import Version
 from ._sidecar.sources import Models
 from ._sidecar.transport import Transport
 from ._threads.deadline import NO_DEADLINE, Deadline
@@ -224,8 +223,8 @@ class Predictor:
 
     def evict(self, name: str, version: Version = None) -> list[int]:
         """Unloads one version or all, and then removes them from the cache."""
-        name, number = parse_key(name, version)
-        self._manager.evict(name, "all" if version is None else number)
+        name, asked = parse_key(name, version)
+        self._manager.evict(name, EVERY_VERSION if version is None else asked)
         return self._transport.run(calls.evict(name, version))
 
     def refresh(self, name: str) -> Refreshed:

@@ -21,7 +21,9 @@ from .base.tasks import cancel
 from .catalog.catalog import Catalog
 from .config.settings import Settings
 from .contract.addresses import TcpAddress, UnixAddress
+from .contract.locations import Location
 from .contract.sizes import format_size
+from .service.added import Allowance
 from .service.shelf import Shelf
 from .service.timing import Timing
 from .service.trace_recorder import TraceRecorder
@@ -30,6 +32,7 @@ from .shared.descriptors import allow_more_descriptors
 from .shared.http_server.guard import Guard
 from .shared.http_server.listening import listen
 from .sources import open_source
+from .sources.base import Source
 from .status.metrics import Metrics
 from .status.models import ModelStatuses
 from .status.page_data import LivePage
@@ -70,7 +73,8 @@ async def _serve(
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     guard = Guard(settings.token(), on_tcp=isinstance(settings.listen, TcpAddress))
-    catalog = _open_catalog(settings, timing)
+    source_at = partial(open_source, retries=timing.requests)
+    catalog = _open_catalog(settings, source_at)
     folder = CacheFolder(settings.cache_dir)
     folder.claim()
 
@@ -78,7 +82,8 @@ async def _serve(
         stack.callback(folder.release)
         polling = Polling(settings.refresh_interval, settings.poll_rate)
         trace = TraceRecorder(settings.trace) if settings.trace else None
-        shelf = Shelf(folder, catalog, polling, timing, trace)
+        allowance = Allowance(settings.allow_source, source_at)
+        shelf = Shelf(folder, catalog, polling, timing, trace, allowance=allowance)
         statuses = ModelStatuses(shelf)
         page = LivePage(shelf, statuses, str(settings.models or ""))
         service = Service(shelf, statuses, Metrics(shelf), page)
@@ -125,8 +130,7 @@ async def _serve(
     return int(folder_taken.is_set())
 
 
-def _open_catalog(settings: Settings, timing: Timing) -> Catalog:
-    source_at = partial(open_source, retries=timing.requests)
+def _open_catalog(settings: Settings, source_at: Callable[[Location], Source]) -> Catalog:
     return Catalog(
         source_at(settings.models) if settings.models else None,
         {name: source_at(model.location) for name, model in settings.model.items()},

@@ -38,14 +38,12 @@ def test_a_rollback_reaches_every_pod_with_no_failed_request(
         return answers == sorted(answers)  # It never goes back.
 
     callers = [background(call, predictor) for predictor in predictors]
-    [command] = re.findall(
-        r"```sh\necho 6 \| aws s3 cp - \S+/LATEST\n(.*?)```", PAGE.read_text(), re.S
-    )
+    [command] = re.findall(r"```sh\n(modelshelf rollback .*?)```", PAGE.read_text(), re.S)
     (write(tmp_path, {"kubectl": KUBECTL}) / "kubectl").chmod(0o755)
     env = {"PATH": f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}"}
     env["PODS"] = " ".join(str(pod.port) for pod in told)
 
-    bucket.put({"sentiment/LATEST": "6\n"})
+    command = command.replace("s3://bucket/models", bucket.uri)
     said = subprocess.check_output(command, shell=True, env=environment(env), text=True)
 
     assert said.count("sentiment is now at version 6") == 3

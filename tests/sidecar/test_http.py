@@ -30,6 +30,7 @@ def test_every_route_answers_as_the_spec_says(sidecar, bucket):
     loaded = sidecar.load("m", lease_seconds=60).json
     lease, renewal = loaded["lease"], {"lease_seconds": 5}
     bodies = {"renew_lease": renewal, "begin_lease": renewal | {"lock": loaded["lock"]}}
+    bodies["add"] = {"uri": bucket.uri}
     assert sidecar.ask("POST", "/v1/leases", renewal | {"lock": "/"}).refusal == (404, "not_found")
     assert lease["expires"] == pytest.approx(time.time() + 60, abs=30)
 
@@ -48,8 +49,8 @@ def test_every_route_answers_as_the_spec_says(sidecar, bucket):
             OAS31Validator(schema | {"components": spec["components"]}).validate(sent)
             seen.add((operation["operationId"], reply.status))
 
-    assert {entry for entry in seen if entry[1] != 200} == {("evict", 409)}
-    assert len(seen) == 17
+    assert {entry for entry in seen if entry[1] != 200} == {("evict", 409), ("add", 403)}
+    assert len(seen) == 19
 
 
 def test_the_answer_to_a_load_and_the_counters(sidecar, bucket):

@@ -145,7 +145,7 @@ def test_polls_keep_to_the_rate_and_reach_every_model(serve, bucket, relay):
 
 
 def test_under_the_cap_those_in_use_come_first_and_none_is_left_out():
-    queue, turns = PollQueue(interval=30), Counter()
+    queue, turns = PollQueue("host", interval=30), Counter()
     for number in range(2000):
         queue.record_check(str(number), now=0)
     for tick in range(150, 5000):  # five turns a second

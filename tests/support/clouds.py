@@ -3,8 +3,10 @@
 import base64
 import json
 import os
+import re
 import subprocess
 import sys
+import threading
 import uuid
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -98,7 +100,20 @@ class StrictGcs(Relay):
 
     def __init__(self, emulator):
         super().__init__(emulator.port)
-        self._client = emulator.client
+        self._client, self._writing = emulator.client, threading.Lock()
+
+    def answer(self, request, forward):
+        if request.method in ("GET", "HEAD"):
+            return super().answer(request, forward)
+        if "ifGenerationMatch" not in request.query:
+            return forward(request)
+        bucket = urlsplit(request.target).path.partition("/b/")[2].partition("/")[0]
+        name = json.loads(re.search(rb"\{.*\}", request.body)[0])["name"]
+        with self._writing:
+            blob = self._client.bucket(bucket).get_blob(name)
+            if str(blob.generation if blob else 0) != request.query["ifGenerationMatch"]:
+                return 412, {"Content-Length": 0}, b""
+            return forward(request)
 
     def amend(self, request, status, headers, body):
         path, query = urlsplit(request.target).path, request.query

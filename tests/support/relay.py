@@ -17,6 +17,7 @@ class Request:
     target: str
     headers: dict
     connection: object = None
+    body: bytes | None = None
 
     @property
     def query(self):
@@ -107,12 +108,18 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Relay(InThread):
-    def __init__(self, upstream_port):
+    def __init__(self, upstream_port, tls=None):
         super().__init__(("127.0.0.1", free_port()), _Handler)
-        self.upstream_port, self.url = upstream_port, f"http://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.upstream_port = upstream_port
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.requests, self._gates = [], []
         self.fault = lambda request: None  # may change the request, and return a fault
         self.start()
+
+    def answer(self, request, forward):
+        return self.amend(request, *forward(request))
 
     def amend(self, request, status, headers, body):
         return status, headers, body
@@ -140,13 +147,16 @@ class Relay(InThread):
 class _Handler(Handler):
     def do_GET(self):
         request = Request(self.command, self.path, dict(self.headers), self)
+        if "Content-Length" in self.headers:
+            request.body = self.rfile.read(int(self.headers["Content-Length"]))
+            request.headers.pop("Expect", None)
         self.server.requests.append(request)
         fault = self.server.fault(request)
         if isinstance(fault, Answer):
             body = fault.body or f"<Error><Code>{fault.code}</Code></Error>".encode()
             status, headers = fault.status, {"Content-Length": len(body), **fault.headers}
         else:
-            status, headers, body = self.server.amend(request, *self._forward(request))
+            status, headers, body = self.server.answer(request, self._forward)
         if isinstance(fault, Edit):
             headers, body = fault(headers, body)
         self.send_response_only(status)
@@ -162,7 +172,7 @@ class _Handler(Handler):
         if fault == STALL:
             self.rfile.read(1)  # until the sidecar hangs up
 
-    do_HEAD = do_GET
+    do_HEAD = do_PUT = do_POST = do_PATCH = do_DELETE = do_GET
 
     def do_CONNECT(self):
         self.server.requests.append(Request(self.command, self.path, dict(self.headers)))
@@ -177,7 +187,7 @@ class _Handler(Handler):
         # The Host header passes unchanged, so signatures stay valid.
         upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream_port)
         target = urlsplit(request.target)._replace(scheme="", netloc="").geturl()
-        upstream.request(request.method, target, headers=request.headers)
+        upstream.request(request.method, target, request.body, request.headers)
         response = upstream.getresponse()
         body = response.read()
         upstream.close()

@@ -22,7 +22,7 @@ _MANY = 50  # So many files go to moto in one request, and have an ETag but no o
 
 def isolate_environment():
     """Nothing may meet the settings or credentials of whoever runs it."""
-    theirs = "AWS_", "AZURE_", "GOOGLE_", "HF_TOKEN", "MODELSHELF_"
+    theirs = "AWS_", "AZURE_", "GOOGLE_", "HF_TOKEN", "MLFLOW_", "MODELSHELF_"
     for name in [name for name in os.environ if name.startswith(theirs)]:
         del os.environ[name]
     os.environ.update(

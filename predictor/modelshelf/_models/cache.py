@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from modelshelf_sidecar.contract.errors import BadRequest, ModelInUse
+from modelshelf_sidecar.contract.names import EVERY_VERSION, Version
+from modelshelf_sidecar.shared.order import move_after
 
 from .._sidecar.lease_tree import CopyId, Key, LeaseTree
 from .._threads.fork import after_fork, lock_held_across_forks
@@ -197,6 +199,8 @@ class MemoryCache:
             self._loaded += loaded.size
             self.largest = max(self.largest, loaded.size)
             self._models[loaded.files.copy_id] = loaded
+            if old := self._serving.get(key):
+                move_after(self._models, loaded.files.copy_id, old.files.copy_id)
             loaded.users.append(user)
             leaving = self._assign(key, loaded)
             self._room.notify_all()
@@ -271,14 +275,17 @@ class MemoryCache:
             leaving = [gone for key in keys for gone in self._assign(key, None)]
         self._unload_without_blocking_on_a_server(leaving)
 
-    def evict(self, name: str, version: int | str | None, seconds: float) -> None:
-        """Unloads one version, the latest (None) or "all"; or nothing, if one of them is in use."""
+    def evict(self, name: str, version: Version, seconds: float) -> None:
+        """Unloads what that stands for; or nothing, if some of it is in use."""
         with _lock:
             chosen = [
                 loaded
                 for loaded in self._models.values()
                 if loaded.files.name == name
-                and (version in ("all", loaded.files.version) or (name, version) in loaded.keys)
+                and (
+                    version in (EVERY_VERSION, loaded.files.version)
+                    or (name, version) in loaded.keys
+                )
             ]
             if any(loaded.users for loaded in chosen):
                 raise ModelInUse(f"this predictor is using {name!r}: evict it when that call ends")

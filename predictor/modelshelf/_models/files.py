@@ -28,6 +28,7 @@ class Candidate(NamedTuple):
 
     key: Key
     lower_steps: bool = False  # A lower version stands in for each step that has failed to load.
+    is_update: bool = False  # A model serves the key already, so this is no use of it.
 
     def __str__(self) -> str:
         return "a lower version of a step" if self.lower_steps else f"version {self.key[1]}"
@@ -48,12 +49,12 @@ class FileSource:
                 f"or nest at most {MAX_NESTING} deep"
             )
         with ExitStack() as on_error:  # An error's traceback would keep the leases open.
-            lease = self._transport.run(calls.load(name, version, None))
+            lease = self._transport.run(calls.load(name, version, None, candidate.is_update))
             on_error.callback(lease.close)
             steps = []
             for key in self._steps_of(lease):
                 try:
-                    step = self._lease_step(Candidate(key, candidate.lower_steps), (*within, name))
+                    step = self._lease_step(candidate._replace(key=key), (*within, name))
                 except (ModelNotFound, BadRequest) as error:
                     raise InvalidModel(f"{name!r} has the step {key[0]!r}, and {error}") from None
                 on_error.callback(step.close)

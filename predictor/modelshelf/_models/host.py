@@ -17,12 +17,11 @@ from modelshelf_sidecar.contract.errors import (
     ModelShelfError,
     SidecarUnavailable,
 )
-from modelshelf_sidecar.contract.names import parse_name, parse_version
-from modelshelf_sidecar.contract.wire import Refreshed
+from modelshelf_sidecar.contract.names import EVERY_VERSION, Version, parse_name, parse_version
+from modelshelf_sidecar.contract.wire import Added, Refreshed
 
 from .._protocols.signature import Call
 from .._sidecar import calls
-from .._sidecar.calls import Version
 from .._sidecar.lease_tree import Key
 from .._sidecar.transport import Transport
 from .._threads.deadline import NO_DEADLINE, Deadline
@@ -125,7 +124,7 @@ class ModelHost:
             versions.setdefault(name, set()).add(loaded.files.version)
         return {name: sorted(versions[name]) for name in sorted(versions)}
 
-    def is_loaded(self, name: str, version: int | None = None) -> bool:
+    def is_loaded(self, name: str, version: Version = None) -> bool:
         """Whether a call would be a hit."""
         return self._cache.serves((name, version))
 
@@ -133,6 +132,13 @@ class ModelHost:
         """Of all the models at the source."""
         models = await self._ask(calls.models(everything=True, brief=True))
         return [model["name"] for model in models]
+
+    async def number_of(self, name: str, version: Version) -> int | None:
+        """The version that a label names. Only a load can tell, so it loads the model."""
+        if not isinstance(version, str):
+            return version
+        async with self.hold(name, version) as model:
+            return model.description.version
 
     async def versions(self, name: str, wanted: int | None = None) -> list[int]:
         """Those that a request could ask for. It raises unless `wanted` is one, and loads nothing.
@@ -172,9 +178,15 @@ class ModelHost:
         self._manager.update(name)
         return refreshed
 
+    async def add(self, name: str, uri: str) -> Added:
+        return await self._ask(calls.add(name, uri))
+
+    async def remove(self, name: str) -> Added:
+        return await self._ask(calls.remove(name))
+
     def unload(self, name: str) -> None:
         """Frees the model's memory, and leaves its files on disk. It blocks."""
-        self._cache.evict(name, "all", self._timing.room)
+        self._cache.evict(name, EVERY_VERSION, self._timing.room)
 
     async def unload_async(self, name: str) -> None:
         await self._in_thread(partial(self.unload, name))

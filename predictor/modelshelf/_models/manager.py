@@ -18,6 +18,7 @@ from modelshelf_sidecar.contract.errors import (
     ModelShelfError,
     ModelTooLarge,
 )
+from modelshelf_sidecar.contract.names import Version
 from modelshelf_sidecar.shared.backoff import Failures
 from modelshelf_sidecar.shared.bounded import BoundedDict
 
@@ -118,9 +119,10 @@ class ModelManager:
     def _load_current(self, state: KeyState) -> LoadedModel:
         """A load that hangs gives way to the revision that was published to replace it."""
         patience = self._timing.outdated
+        candidate = Candidate(state.key, is_update=self._cache.serves(state.key))
         while True:
             try:
-                return self._load(state, Candidate(state.key), patience)
+                return self._load(state, candidate, patience)
             except _Outdated:
                 log.warning("gave up loading %s, which is out of date", state.last_files)
                 state.last_files = None
@@ -333,8 +335,8 @@ class ModelManager:
 
     # Evicting, reporting and closing
 
-    def evict(self, name: str, version: int | str | None) -> None:
-        """Unloads one version, the latest (None) or "all", and ends the model's backoff."""
+    def evict(self, name: str, version: Version) -> None:
+        """Unloads what that stands for, and ends the model's backoff."""
         with self._lock:
             if any(state.has_miss and state.key[0] == name for state in self._keys.values()):
                 raise ModelInUse(f"this predictor is loading {name!r}: evict it when that is done")

@@ -14,7 +14,7 @@ import time
 from contextlib import suppress
 
 from modelshelf_sidecar.contract.errors import ModelShelfError
-from modelshelf_sidecar.contract.wire import News, PredictorStats, Report, Served
+from modelshelf_sidecar.contract.wire import News, PredictorStats, Report, Served, asked_in
 from modelshelf_sidecar.shared.backoff import Failures
 
 from .._sidecar import calls
@@ -163,7 +163,7 @@ class Reporter:
         self._reported_hits, self._reported_misses = summary["hits"], summary["misses"]
         self._reported_evictions = summary["evictions"]
         for entry in outdated if not self._stopping.is_set() else ():
-            self._manager.update_soon((entry["name"], entry["asked"]), entry["revision"])
+            self._manager.update_soon((entry["name"], asked_in(entry)), entry["revision"])
         return None if outdated else report
 
     def _news(self, summary: PredictorStats) -> News | None:
@@ -199,10 +199,11 @@ def _entry(
     is_loading: bool,
     failed: LoadFailure | None,
 ) -> Served:
-    return {
-        "name": key[0],
-        "asked": key[1],
-        "version": files.version if files else None,
+    (name, asked), version = key, files.version if files else None
+    entry: Served = {
+        "name": name,
+        "asked": version if isinstance(asked, str) else asked,
+        "version": version,
         "revision": files.lease.revision if files else None,
         "hits": loaded.hits if loaded else 0,
         "busy": bool(loaded and loaded.users),
@@ -215,6 +216,9 @@ def _entry(
             else None
         ),
     }
+    if isinstance(asked, str):
+        entry["label"] = asked
+    return entry
 
 
 def _failure_of_step(failed: LoadFailure | None, key: Key, step: LeaseTree) -> LoadFailure | None:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import sys
 import time
 import warnings
@@ -17,8 +18,10 @@ from modelshelf_sidecar.contract.errors import (
     SidecarUnavailable,
     error_for,
 )
-from modelshelf_sidecar.contract.names import parse_name, parse_version
+from modelshelf_sidecar.contract.locations import parse_location, with_secrets
+from modelshelf_sidecar.contract.names import Version, parse_name, parse_version
 from modelshelf_sidecar.contract.wire import (
+    Added,
     Loaded,
     ModelPage,
     ModelStatus,
@@ -35,7 +38,6 @@ from modelshelf_sidecar.shared.backoff import Backoff
 from .lease import Lease, take_lease
 
 T = TypeVar("T")
-Version = int | str | None
 
 # What a request gets from a sidecar that is down, and from one that is stopping.
 SIDECAR_AWAY = (SidecarUnavailable, ModelNotReady)
@@ -66,19 +68,22 @@ class Pause(NamedTuple):
 Call = Generator[Request | Pause, Any, T]
 
 
-def locate(name: str, version: Version, timeout: float | None = None) -> Call[Loaded]:
+def locate(
+    name: str, version: Version, timeout: float | None = None, is_update: bool = False
+) -> Call[Loaded]:
     """Has the sidecar fetch the model, and takes no hold on it."""
     wait = None if timeout is None else timeout + _MARGIN_SECONDS
-    return _ask(
-        "POST", _model(name, "/load"), wait, version=parse_version(version), timeout=timeout
-    )
+    target = _model(name, "/load?update=true" if is_update else "/load")
+    return _ask("POST", target, wait, version=parse_version(version), timeout=timeout)
 
 
-def load(name: str, version: Version, timeout: float | None) -> Call[Lease]:
+def load(
+    name: str, version: Version, timeout: float | None, is_update: bool = False
+) -> Call[Lease]:
     deadline = None if timeout is None else time.monotonic() + parse_timeout(timeout)
     for _ in range(_LEASE_TRIES):
         if deadline is None:
-            answer = yield from locate(name, version)
+            answer = yield from locate(name, version, is_update=is_update)
         else:
             answer = yield from _locate_by(deadline, name, version)
         try:
@@ -147,11 +152,21 @@ def unpin(name: str) -> Call[Pinned]:
     return _ask("DELETE", _model(name, "/pin"), _QUICK_SECONDS)
 
 
+def add(name: str, uri: str | os.PathLike[str]) -> Call[Added]:
+    """A relative path starts here, and not where the sidecar runs."""
+    address = with_secrets(parse_location(uri))
+    return _ask("PUT", _model(name, "/source"), _QUICK_SECONDS, uri=address)
+
+
+def remove(name: str) -> Call[Added]:
+    return _ask("DELETE", _model(name, "/source"), _QUICK_SECONDS)
+
+
 def model(name: str, at_source: bool = False) -> Call[ModelStatus]:
     return _ask("GET", _model(name, "?source=true" if at_source else ""))
 
 
-def is_on_disk(name: str, version: int | None) -> Call[bool]:
+def is_on_disk(name: str, version: Version) -> Call[bool]:
     """Whether a load would be answered without waiting for the source.
 
     It reads one entry of the list of models. A load would start a fetch and be counted, and a
@@ -161,11 +176,19 @@ def is_on_disk(name: str, version: int | None) -> Call[bool]:
     query = urlencode({"after": just_before, "limit": 1}, errors="replace")
     page: ModelPage = yield from _ask("GET", f"/v1/models?{query}", _QUICK_SECONDS)
     return any(
-        snapshot["version"] == (status["latest"] if version is None else version)
+        snapshot["version"] == number_of(version, status)
         for status in page["models"]
         if status["name"] == name
         for snapshot in status["snapshots"]
     )
+
+
+def number_of(version: Version, status: ModelStatus) -> int | None:
+    """The version that a label or the latest stands for, as far as the status tells."""
+    if isinstance(version, str):
+        label = status.get("labels", {}).get(version)
+        return label["version"] if label else None
+    return status["latest"] if version is None else version
 
 
 def is_gone(status: ModelStatus) -> bool:

@@ -3,9 +3,11 @@
 import copy
 from collections.abc import Iterator
 
+from modelshelf_sidecar.contract.names import Version
+
 from .lease import Lease
 
-Key = tuple[str, int | None]  # what a caller asks for: a name, and a version or None for the latest
+Key = tuple[str, Version]  # what a caller asks for: a name, and a version or label
 RevisionId = tuple[str, str]  # a name, and its revision followed by those of its steps
 CopyId = tuple[object, ...]  # tells two copies of one revision apart, if the first was damaged
 

@@ -23,6 +23,7 @@ _NAMING_VARIABLES = ("MODELSHELF_NAME_DEPTH", "MODELSHELF_READY_FILE")
 _ENDPOINT_VARIABLES = {
     "s3": ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE"),
     "gs": ("STORAGE_EMULATOR_HOST",),
+    "models": ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "MLFLOW_WORKSPACE"),
     "hf": ("HF_ENDPOINT",),
     "az": tuple(
         f"AZURE_STORAGE_{name}"
@@ -79,6 +80,6 @@ def _named(model: Any) -> tuple[Location, dict[str, list[str]]]:
 
 
 def identity(flags: Mapping[str, object], locations: list[Location]) -> str:
-    schemes = sorted({str(location).partition("://")[0] for location in locations})
+    schemes = sorted({str(location).partition(":/")[0] for location in locations})
     endpoints = (name for scheme in schemes for name in _ENDPOINT_VARIABLES.get(scheme, ()))
     return digest(flags, [os.environ.get(name, "") for name in (*_NAMING_VARIABLES, *endpoints)])

@@ -8,12 +8,9 @@ from functools import partial
 
 from modelshelf_sidecar.catalog.selection import parse_selection
 from modelshelf_sidecar.config.settings import one_setting
-from modelshelf_sidecar.contract.errors import InvalidModel, ModelShelfError, error_for
+from modelshelf_sidecar.contract.errors import error_for
 from modelshelf_sidecar.contract.locations import parse_location
 from modelshelf_sidecar.contract.sizes import format_size
-from modelshelf_sidecar.model_settings.files import ModelFiles
-from modelshelf_sidecar.model_settings.reading import read_own_settings
-from modelshelf_sidecar.model_settings.record import NeedsSetup
 from modelshelf_sidecar.shared.text import one_line
 from modelshelf_sidecar.tools.check.report import Finding, ModelFound, Report
 
@@ -25,40 +22,21 @@ def check(arguments: Namespace) -> None:
     # Imported late, for the other commands.
     from modelshelf_sidecar.tools.check.place import diagnose
 
+    from ..runtimes._vet import vet
+
+    setting = partial(one_setting, flags=vars(arguments), environ=os.environ)
     report = diagnose(
         parse_location(arguments.source),
-        one_setting("name_depth", vars(arguments), os.environ) or 1,
-        one_setting("ready_file", vars(arguments), os.environ),
+        setting("name_depth") or 1,
+        setting("ready_file"),
         parse_selection(arguments.include, arguments.exclude),
-        partial(_vet, arguments),
+        partial(vet, trust_code=bool(setting("trust_code")), has_loader=bool(setting("loader"))),
     )
     _show.answer(arguments, report, "\n\n".join(filter(None, _sections(report))))
     if codes := [found["code"] for found in report["findings"] if found["code"]]:
         sys.stdout.flush()
         arguments.json = False  # The answer says it all.
         raise error_for(codes[0], f"found {len(codes):,} problem{'s' * (len(codes) > 1)}")
-
-
-def _vet(
-    arguments: Namespace, files: ModelFiles
-) -> tuple[str | None, ModelShelfError | str | None]:
-    """Reads and checks the model's settings with the very functions that a load does."""
-    from .._protocols.messages import with_flags
-    from ..runtimes._opening import check_loadable, settings_of
-    from ..runtimes._options import Options
-
-    given = {key: one_setting(key, vars(arguments), os.environ) for key in ("trust_code", "loader")}
-    options, format = Options(trust_code=bool(given["trust_code"])), None
-    try:
-        if given["loader"]:  # Only the loader knows what it can open.
-            return read_own_settings(files).format, None
-        format = (settings := settings_of(files, options)).format
-        check_loadable(files, settings, options)
-    except NeedsSetup as error:
-        return format, with_flags(str(error))
-    except InvalidModel as error:
-        return format, InvalidModel(with_flags(str(error)))
-    return format, None
 
 
 def _sections(report: Report) -> list[str]:

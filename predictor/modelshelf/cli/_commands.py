@@ -1,22 +1,24 @@
 """What each command does. Its docstring is its help."""
 
+import re
 import sys
 import warnings
 from argparse import Namespace
 from contextlib import suppress
 
-from modelshelf_sidecar.config.options import OPTIONS
+from modelshelf_sidecar.config.options import OPTIONS, split_named
 from modelshelf_sidecar.config.settings import Settings, checked, read_and_start_log
 from modelshelf_sidecar.contract.addresses import read_token
-from modelshelf_sidecar.contract.errors import BadRequest, ChecksumMismatch
+from modelshelf_sidecar.contract.errors import BadRequest, ChecksumMismatch, ModelNotFound
 from modelshelf_sidecar.contract.locations import parse_path
-from modelshelf_sidecar.contract.names import parse_name, parse_version
+from modelshelf_sidecar.contract.names import is_label, parse_name, parse_version
 
 from .._sidecar import calls
 from .._sidecar.transport import Transport
 from . import _show
 from ._export import export
 from ._progress import progress_bar
+from ._refresh_all import refresh_all
 
 
 def serve(arguments: Namespace) -> None:
@@ -36,7 +38,7 @@ def pull(arguments: Namespace) -> None:
         raise BadRequest(
             "--include, --exclude and --ready-file go with --to: a sidecar has its own"
         )
-    sidecar, (name, version) = _sidecar(arguments), _name_and_version(arguments.model)
+    name, version = _name_and_version_or_label(sidecar := _sidecar(arguments), arguments.model)
     with progress_bar(sidecar, name, parse_version(version)):
         loaded = sidecar.run(calls.locate(name, version))
     _show.answer(arguments, loaded, loaded["path"])
@@ -70,8 +72,8 @@ def status(arguments: Namespace) -> None:
 
 def evict(arguments: Namespace) -> None:
     """remove a model from the cache; a local one is only forgotten"""
-    name, version = _name_and_version(arguments.model)
-    evicted = _sidecar(arguments).run(calls.evict(name, version))
+    name, version = _name_and_version_or_label(sidecar := _sidecar(arguments), arguments.model)
+    evicted = sidecar.run(calls.evict(name, version))
     done = f"evicted {name} version {', '.join(map(str, evicted))}"
     nothing = f"nothing to evict: {arguments.model} is not in the cache"
     _show.answer(arguments, {"evicted": evicted}, done if evicted else nothing)
@@ -79,12 +81,13 @@ def evict(arguments: Namespace) -> None:
 
 def refresh(arguments: Namespace) -> None:
     """ask the source now, and fetch what has changed"""
-    sidecar, name = _sidecar(arguments), _name_alone(arguments.model)
-    with progress_bar(sidecar, name):
+    sidecar = _sidecar(arguments)
+    if arguments.all:
+        refresh_all(sidecar, arguments)
+        return
+    with progress_bar(sidecar, name := _name_alone(arguments.model)):
         answer = sidecar.run(calls.refresh(name, arguments.wait))
-    state = "now" if answer["changed"] else "still"
-    text = f"{name} is {state} at version {answer['version']} (revision {answer['revision'][:12]})"
-    _show.answer(arguments, answer, text)
+    _show.answer(arguments, answer, _show.refreshed(name, answer))
 
 
 def verify(arguments: Namespace) -> None:
@@ -117,6 +120,22 @@ def unpin(arguments: Namespace) -> None:
     )
 
 
+def add(arguments: Namespace) -> None:
+    """serve one more model, from an address under one of the sidecar's --allow-source prefixes"""
+    name, uri = split_named(arguments.model)
+    answer = _sidecar(arguments).run(calls.add(name, uri))
+    _show.answer(
+        arguments, answer, f"added {name}" if answer["changed"] else f"{name} is as it was"
+    )
+
+
+def remove(arguments: Namespace) -> None:
+    """stop serving a model that was added"""
+    answer = _sidecar(arguments).run(calls.remove(name := parse_name(arguments.model)))
+    nothing = f"nothing to remove: {name} was not added"
+    _show.answer(arguments, answer, f"removed {name}" if answer["changed"] else nothing)
+
+
 def _sidecar(arguments: Namespace) -> Transport:
     token = read_token(parse_path(arguments.token_file)) if arguments.token_file else None
     return Transport(arguments.sidecar, token)
@@ -128,9 +147,25 @@ def _name_and_version(model: str) -> tuple[str, str | None]:
         raise BadRequest("give a model's name, not an address: the sidecar knows where it lives")
     for colon in (index for index, character in enumerate(model) if character == ":"):
         with suppress(BadRequest):
-            parse_version(version := model[colon + 1 :])
-            return parse_name(model[:colon]), version
+            if not isinstance(parse_version(version := model[colon + 1 :]), str):
+                return parse_name(model[:colon]), version
     return parse_name(model), None
+
+
+def _name_and_version_or_label(sidecar: Transport, model: str) -> tuple[str, str | None]:
+    """`team:churn` is a model if there is one of that name, and else a label of `team`."""
+    name, version = _name_and_version(model)
+    labelled = re.fullmatch(r"(.+)[:@]([^:@]+)", name)
+    if version is None and labelled and is_label(labelled[2].lower()):
+        with suppress(ModelNotFound):
+            status = sidecar.run(calls.model(name))
+            # Through an outage of the source, what is here decides.
+            if status["versions"] or not sidecar.run(
+                calls.is_on_disk(labelled[1], labelled[2].lower())
+            ):
+                return name, None
+        return parse_name(labelled[1]), labelled[2]
+    return name, version
 
 
 def _name_alone(model: str) -> str:

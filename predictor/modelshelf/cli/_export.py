@@ -9,8 +9,8 @@ from modelshelf_sidecar.contract.errors import BadRequest
 from modelshelf_sidecar.contract.locations import parse_location, parse_path
 from modelshelf_sidecar.shared.descriptors import allow_more_descriptors
 
+from .._progress_bar import bar_for
 from . import _show
-from ._progress import bar_for
 
 
 def export(arguments: Namespace) -> None:

@@ -47,7 +47,9 @@ def gateway(arguments: Namespace) -> None:
     token, sidecar = settings.token(), own.pop("sidecar", None)
     config = _config(own)
     connect: Callable[[], Transport]
-    if flags["sidecar"] or (sidecar and not (flags["models"] or flags["model"])):
+    if flags["sidecar"] or (
+        sidecar and not (flags["models"] or flags["model"] or flags["allow_source"])
+    ):
         _refuse_flags_of_serve(flags)
         connect = partial(Transport, sidecar, token)
     else:
@@ -102,5 +104,6 @@ def _own_sidecar(flags: dict[str, Any], settings: Settings, given: dict[str, Any
     locations = [*filter(None, [settings.models]), *(model.location for _, model in named)]
     naming = [str(settings.models), settings.name_depth, settings.ready_file]
     naming += (f"{name}={model.selection.key(str(model.location))}" for name, model in named)
+    naming += map(str, settings.allow_source)
     sources = Sources(passed, identity({"gateway": naming}, locations), locations)
     return EmbeddedTransport(sources, given.get("cache_dir"), settings.disk_budget)

@@ -9,7 +9,7 @@ from typing import Any
 from modelshelf_sidecar.config.options import GATEWAY_OPTIONS, OPTIONS, Option
 from modelshelf_sidecar.contract.addresses import DEFAULT_ADDRESS
 
-from . import _commands
+from . import _commands, _publish
 from ._check import check
 from ._gateway import GATEWAY_ADDRESS, gateway
 from ._simulate import simulate
@@ -45,6 +45,21 @@ def _add_settings(command: ArgumentParser, options: Iterable[Option]) -> None:
         if option.metavar:
             how = {"action": "append" if option.repeated else once, "metavar": option.metavar}
         command.add_argument(option.flag, help=option.help.replace("%", "%%"), **how)
+
+
+def _add_publishing(
+    publish: ArgumentParser, promote: ArgumentParser, rollback: ArgumentParser
+) -> None:
+    publish.add_argument("path", metavar="PATH", help="a model's folder, or its one file")
+    for command in publish, promote, rollback:
+        command.add_argument("model", metavar="MODEL_URI", help="such as s3://bucket/models/churn")
+        command.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    publish.add_argument(
+        "--no-promote", dest="promote", action="store_false", help="serve it only when asked for"
+    )
+    publish.add_argument("--loader", metavar="MODULE:FUNCTION", help="as for check; it is not run")
+    promote.add_argument("version", metavar="VERSION", help="a number, or a label")
+    promote.add_argument("--label", metavar="NAME", default="latest", help="(default: latest)")
 
 
 def build_parser() -> ArgumentParser:
@@ -86,14 +101,19 @@ def build_parser() -> ArgumentParser:
     )
     client_command(_commands.stats)
     client_command(_commands.evict, "NAME[:VERSION]")
-    client_command(_commands.refresh, "NAME").add_argument(
+    refreshing = client_command(_commands.refresh)
+    which = refreshing.add_mutually_exclusive_group(required=True)
+    which.add_argument("model", metavar="NAME", nargs="?")
+    which.add_argument("--all", action="store_true", help="every model that is on this machine")
+    refreshing.add_argument(
         "--wait", action="store_true", help="return only once every predictor has swapped"
     )
     client_command(_commands.verify).add_argument(
         "model", metavar="NAME", nargs="?", help="one model (default: all that are here)"
     )
-    for run in (_commands.status, _commands.pin, _commands.unpin):
+    for run in (_commands.status, _commands.pin, _commands.unpin, _commands.remove):
         client_command(run, "NAME")
+    client_command(_commands.add, "NAME=URI")
     checking = command(check)
     checking.add_argument("source", metavar="URI", help="a repository, or one model")
     _add_source_flags(checking, "name_depth", "ready_file")
@@ -102,6 +122,7 @@ def build_parser() -> ArgumentParser:
     )
     checking.add_argument("--loader", metavar="MODULE:FUNCTION", help="the same; it is not run")
     checking.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    _add_publishing(*map(command, (_publish.publish, _publish.promote, _publish.rollback)))
     sizing = command(simulate)
     sizing.add_argument(
         "trace", metavar="TRACE", help="a CSV file of time,model,bytes, or its gzip"

@@ -9,17 +9,20 @@ from collections.abc import Sequence
 from modelshelf_sidecar.contract.errors import ModelShelfError
 from modelshelf_sidecar.contract.sizes import format_size
 from modelshelf_sidecar.contract.wire import (
+    Label,
     ModelStatus,
     PredictorStats,
+    Refreshed,
     Serving,
     SnapshotStatus,
     Stats,
     Verified,
+    asked_in,
     problem,
 )
 from modelshelf_sidecar.shared.text import one_line
 
-from .._sidecar.calls import is_gone
+from .._sidecar.calls import is_gone, number_of
 
 
 def answer(arguments: Namespace, data: object, text: str) -> None:
@@ -49,8 +52,22 @@ def models(statuses: list[ModelStatus], everything: bool) -> None:
     for status in statuses:
         if error := status["last_error"]:
             print(f"\n{status['name']}: {one_line(error['message'])}")
-        if newer := status.get("held_below"):
-            print(f"\n{status['name']}: LATEST holds it below version {newer}")
+        if hold := _hold(status):
+            print(f"\n{status['name']}: {hold}")
+
+
+def refreshed(name: str, answer: Refreshed) -> str:
+    state = "now" if answer["changed"] else "still"
+    text = f"{name} is {state} at version {answer['version']} (revision {answer['revision'][:12]})"
+    lines = [f"{text}; {hold}" if (hold := _hold(answer)) else text]
+    lines += (
+        f"{name}:{label} is at {_labelled(at)}" for label, at in answer.get("labels", {}).items()
+    )
+    return "\n".join(lines)
+
+
+def failure(name: str, error: ModelShelfError) -> str:
+    return f"{name} failed: {one_line(str(error))}"
 
 
 def stats(figures: Stats) -> str:
@@ -86,11 +103,12 @@ def stats(figures: Stats) -> str:
 def status(model: ModelStatus, predictors: list[PredictorStats]) -> str:
     nothing = "none" if model["last_error"] else "not asked for yet"
     latest = nothing if model["latest"] is None else f"version {model['latest']}"
-    if newer := model.get("held_below"):
-        latest += f"; LATEST holds it below version {newer}"
+    if hold := _hold(model):
+        latest += f"; {hold}"
     state = "gone: it has been deleted at its source" if is_gone(model) else model["state"]
     versions = ", ".join(map(str, model["versions"][-10:])) or "-"
     facts = [["model", model["name"]], ["state", state], ["latest", latest]]
+    facts += ([f"label {label}", _labelled(at)] for label, at in model.get("labels", {}).items())
     facts.append(["versions", f"…, {versions}" if len(model["versions"]) > 10 else versions])
     facts.append(["last checked", _ago(model["last_checked"])])
     facts += (["checksums", _checksums(snapshot)] for snapshot in model["snapshots"])
@@ -117,6 +135,17 @@ def verified(answer: Verified) -> str:
     return "\n".join(map(one_line, lines))
 
 
+def _hold(model: ModelStatus | Refreshed) -> str | None:
+    if (newer := model.get("held_below")) is None:
+        return None
+    return one_line(f"{model.get('held_by', 'LATEST')} holds it below version {newer}")
+
+
+def _labelled(label: Label) -> str:
+    hold = f"; that label holds it below version {label['held_below']}"
+    return f"version {label['version']}{hold if label['held_below'] else ''}"
+
+
 def _checksums(snapshot: SnapshotStatus) -> str:
     parts = [
         f"{_count(len(check['files']), 'file')} against {check['against']} ({check['algorithm']})"
@@ -133,12 +162,13 @@ def _count(number: int, thing: str) -> str:
 def _why(entry: Serving, model: ModelStatus) -> str:
     if entry["error"]:
         return one_line(entry["error"])
-    wanted = model["latest"] if entry["asked"] is None else entry["asked"]
+    wanted = number_of(asked := asked_in(entry), model)
     if entry["loading"]:
         return "is loading it" if wanted is None else f"is loading version {wanted}"
-    if entry["asked"] is not None:
+    if isinstance(asked, int):
         return "was asked for that version"
-    return "the latest" if entry["version"] == wanted else "has yet to take up the latest"
+    followed = f"the label {asked}" if asked else "the latest"
+    return followed if entry["version"] == wanted else f"has yet to take up {followed}"
 
 
 def _predictor_row(predictor: PredictorStats) -> list[str]:

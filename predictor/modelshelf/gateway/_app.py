@@ -10,11 +10,11 @@ from modelshelf_sidecar.contract.names import parse_name, parse_version
 from modelshelf_sidecar.shared.http_server.guard import Guard
 from modelshelf_sidecar.shared.http_server.router import Router
 
-from . import _mlflow_api, _open_inference, _predict_api, _torchserve_api
+from . import _mlflow_api, _open_inference, _predict_api, _sources_api, _torchserve_api
 from ._connections import Server
 from ._errors import error_answer
 from ._limits import RequestLimiter
-from ._routes import Answer, Gateway, GatewayRequest, Route
+from ._routes import VERSION_HEADER, Answer, Gateway, GatewayRequest, Route
 from ._transfer import Transfer
 
 _NO_ROUTE = (
@@ -34,7 +34,7 @@ _NOT_SERVED = [
     for end in ("/config", "/stats", "/metadata", ":explain")
 ]
 # Those that are not served come first, or their endings would be taken for a part of a name.
-_PROTOCOLS = _open_inference, _predict_api, _torchserve_api, _mlflow_api
+_PROTOCOLS = _open_inference, _sources_api, _predict_api, _torchserve_api, _mlflow_api
 _ROUTES = [*_NOT_SERVED, *(route for protocol in _PROTOCOLS for route in protocol.ROUTES)]
 
 
@@ -43,10 +43,11 @@ def make_server(gateway: Gateway, guard: Guard, limiter: RequestLimiter) -> web.
     for route in _ROUTES:
         # A slash may end any path but those that are not served, as `team/config/` is a name.
         slash = "" if route in _NOT_SERVED else "/?"
-        router.add(route.methods.split(), route.path + slash, route)
+        is_shared = route in _sources_api.ROUTES  # `team/source` is a name too.
+        router.add(route.methods.split(), route.path + slash, route, is_shared)
 
     async def answer(request: web.BaseRequest, transfer: Transfer) -> Answer:
-        name = ""
+        name, asked = "", None
         try:
             route, parts = router.find(request)
             if route.is_open:
@@ -66,6 +67,8 @@ def make_server(gateway: Gateway, guard: Guard, limiter: RequestLimiter) -> web.
         except Exception as error:
             found = error_answer(request, name, error)
             traceback.clear_frames(error.__traceback__)  # They hold the body, in a circle.
+        if asked and asked.served_by is not None:
+            return found._replace(headers={**found.headers, VERSION_HEADER: str(asked.served_by)})
         return found
 
     async def serve(request: web.BaseRequest) -> web.StreamResponse:

@@ -96,7 +96,7 @@ async def model_metadata(request: GatewayRequest) -> Answer:
 
 async def model_ready(request: GatewayRequest) -> Answer:
     if not request.gateway.models.is_loaded(request.name, request.version):
-        await request.gateway.models.versions(request.name, request.version)
+        await request.versions()
     return json_answer({"name": request.name, "ready": True})
 
 

@@ -17,7 +17,7 @@ def _predict(model: LocalModel, sent: bytes) -> Answer:
 
 async def status(request: GatewayRequest) -> Answer:
     """It has the fields of both servers. A version is available if a request could load it."""
-    versions = await request.gateway.models.versions(request.name, request.version)
+    versions = await request.versions()
     states = [
         {
             "version": str(n),
@@ -25,7 +25,6 @@ async def status(request: GatewayRequest) -> Answer:
             "status": {"error_code": "OK", "error_message": ""},
         }
         for n in reversed(versions)
-        if request.version in (None, n)
     ]
     return json_answer({"name": request.name, "ready": True, "model_version_status": states})
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from modelshelf_sidecar.contract.errors import ModelNotReady
+from modelshelf_sidecar.contract.names import Version
 
 from .._inference import serving
 from .._models.host import ModelHandle, ModelHost
@@ -17,7 +18,8 @@ from .._threads.future import Future
 from ._limits import Timeouts
 
 # Clients differ in whether they escape a name's slash, so a name is all up to what follows it.
-MODEL = r"(?P<name>.+?)(?:/versions/(?P<version>[^/]+))?"
+MODEL = r"(?P<name>.+?)(?:/(?:versions|labels)/(?P<version>[^/]+))?"
+VERSION_HEADER = "Modelshelf-Version"
 
 
 class Answer(NamedTuple):
@@ -45,20 +47,30 @@ class Gateway:
 class GatewayRequest:
     gateway: Gateway
     name: str  # empty if the route names no model
-    version: int | None
+    version: Version
     headers: Mapping[str, str]
     body: bytes
     query: str = ""
     left_running: Future[Any] | None = None  # its job, if the caller has hung up on that
+    served_by: int | None = None  # the version that its job ran on
 
     def hold(self) -> AbstractAsyncContextManager[ModelHandle]:
         """The model that the request names, loaded for the length of the block."""
         models, timeouts = self.gateway.models, self.gateway.timeouts
         return models.hold(self.name, self.version, timeouts.model, timeouts.sidecar)
 
+    async def versions(self) -> list[int]:
+        """The one that the request names, or else all. It raises if there is none."""
+        models = self.gateway.models
+        if (number := await models.number_of(self.name, self.version)) is None:
+            return await models.versions(self.name)
+        await models.versions(self.name, number)
+        return [number]
+
     async def run(self, job: Callable[..., Answer], *arguments: Any) -> Answer:
         """Runs `job(model, body, *arguments)` where the model is, so no body is parsed here."""
         async with self.hold() as model:
+            self.served_by = model.description.version
             try:
                 return await model.run(serving, job, self.body, *arguments)
             finally:

@@ -14,7 +14,7 @@ from ._routes import Answer, GatewayRequest, Route, json_answer
 # They are about one connection, or hold the gateway's own token.
 _NOT_PASSED_ON = frozenset(
     {"connection", "keep-alive", "transfer-encoding", "upgrade", "expect", "host", "authorization"}
-    | {"content-length", "content-encoding", "accept-encoding"}
+    | {"content-length", "content-encoding", "accept-encoding", "modelshelf-version"}
 )
 
 
@@ -43,7 +43,11 @@ async def ping(request: GatewayRequest) -> Answer:
 
 
 ROUTES = [
-    Route("POST PUT", r"/predictions/(?P<name>[^/]+)(?:/(?P<version>[^/]+))?", predict),
+    Route(
+        "POST PUT",
+        r"/predictions/(?P<name>[^/]+)(?:(?:/versions|/labels)?/(?P<version>[^/]+))?",
+        predict,
+    ),
     Route("GET HEAD", "/ping", ping, is_open=True),
 ]
 

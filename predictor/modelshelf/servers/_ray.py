@@ -6,8 +6,8 @@ from typing import Any
 from ray import serve
 
 from modelshelf_sidecar.contract.errors import BadRequest
+from modelshelf_sidecar.contract.names import Version
 
-from .._sidecar.calls import Version
 from ..predictor import Predictor
 
 

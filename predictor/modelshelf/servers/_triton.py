@@ -21,6 +21,7 @@ from modelshelf_sidecar.contract.errors import (
 from .._protocols import tensors as protocol
 from .._protocols.signature import Call, Spec
 from .._sidecar.lease import Lease
+from .._sidecar.lease_tree import Key
 from ..runtimes._tensors import SpecifiedModel, Tensors
 from ._driver import UNLOAD_SECONDS, ModelServer, NotLoaded, Registration
 from ._http import Http, TooSlow
@@ -52,7 +53,7 @@ class Triton(ModelServer):
         what = f"Triton at {self._http.origin}"
         super().__init__(what, folder, max_models, load_timeout, call_timeout)
 
-    def _steps(self, lease: Lease) -> list[tuple[str, int | None]]:
+    def _steps(self, lease: Lease) -> list[Key]:
         named = [(s["model_name"], s["model_version"]) for s in steps(Layout.of(lease).config())]
         return [(name, int(version) if version.isdecimal() else None) for name, version in named]
 

@@ -226,6 +226,12 @@ class DiskCache:
             self._order.use(snapshot.id)
             self._writeback.stamp(snapshot.folder)
 
+    def rank_like(self, new: Snapshot, old: Snapshot) -> None:
+        """In the order of eviction, since an update is no use of a model."""
+        if new.folder and old.folder and self._index.has(new) and self._index.has(old):
+            self._order.put_after(new.id, old.id)
+            self._writeback.stamp_like(new.folder, old.folder)
+
     # Removing
 
     def release(self, owner: str) -> None:
@@ -374,7 +380,7 @@ class DiskCache:
             self.blobs.recover((f.blob for f in record.files if f.blob), found.published_ns)
             self._admit(snapshot, found.marks)
 
-    def _admit(self, snapshot: Snapshot, marks: frozenset[disk.Mark]) -> None:
+    def _admit(self, snapshot: Snapshot, marks: frozenset[str]) -> None:
         self._index.add(snapshot, marks)
         if snapshot.folder:
             self._order.use(snapshot.id)

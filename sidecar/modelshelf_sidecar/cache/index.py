@@ -5,9 +5,12 @@ from dataclasses import dataclass, field
 
 from ..base.logs import log
 from ..catalog.revision import Revision
+from ..contract.names import Version
 from ..contract.wire import Damage
 from ..store.snapshot import Snapshot
-from ..store.snapshots import Mark, is_locked
+from ..store.snapshots import LABEL_MARK, Mark, is_locked, move_mark
+
+_MARKED_LABELS = 24  # of one snapshot: so many names fit in its folder's one block
 
 
 @dataclass(eq=False, slots=True)
@@ -20,8 +23,9 @@ class CachedModel:
     snapshots: list[Snapshot] = field(default_factory=list)
     current: dict[int, Snapshot] = field(default_factory=dict)  # what serves each version
     latest: Snapshot | None = None
-    # When the source gave the answer that stands, for each version and for the latest (None).
-    answered_at: dict[int | None, float] = field(default_factory=dict)
+    labels: dict[str, Snapshot] = field(default_factory=dict)  # those that have been asked for
+    # When the source gave the answer that stands, for each version, label and the latest.
+    answered_at: dict[Version, float] = field(default_factory=dict)
     damage: list[Damage] = field(default_factory=list)  # until the version is fetched again
     unreported_damage: list[Damage] = field(default_factory=list)  # until `verify` has listed it
 
@@ -30,8 +34,14 @@ class CachedModel:
         """For messages. It is the source's key if no name leads there under today's settings."""
         return min(self.names, default=self.source)
 
-    def serving(self, version: int | None) -> Snapshot | None:
-        return self.latest if version is None else self.current.get(version)
+    def serving(self, version: Version) -> Snapshot | None:
+        if version is None:
+            return self.latest
+        return self.labels.get(version) if isinstance(version, str) else self.current.get(version)
+
+    def labels_of(self, snapshot: Snapshot) -> list[str | None]:
+        """With None among them if it is the latest."""
+        return [label for label in (None, *self.labels) if self.serving(label) is snapshot]
 
     def is_damaged(self, version: int) -> bool:
         return any(entry["version"] == version for entry in self.damage)
@@ -40,7 +50,7 @@ class CachedModel:
         damage, self.unreported_damage = self.unreported_damage, []
         return damage
 
-    def record_if_newer(self, version: int | None, asked_at: float) -> bool:
+    def record_if_newer(self, version: Version, asked_at: float) -> bool:
         """Records the answer's time, and returns True, unless a later answer has overtaken it."""
         self.answered_at[version] = max(asked_at, self.answered_at.get(version, asked_at))
         return self.answered_at[version] == asked_at
@@ -90,10 +100,10 @@ class Index:
     def is_idle(self, snapshot: Snapshot) -> bool:
         return not any(self.holders(snapshot))
 
-    def would_replace(self, snapshot: Snapshot, as_latest: bool) -> bool:
+    def would_replace(self, snapshot: Snapshot, asked: Version) -> bool:
         """Whether `serve` would put it in the place of another snapshot."""
         model = self.model_of(snapshot)
-        places = model.current.get(snapshot.version), model.latest if as_latest else None
+        places = model.current.get(snapshot.version), model.serving(asked)
         return any(old not in (None, snapshot) for old in places)
 
     def add_lease(self, snapshot_id: str, lease_id: str) -> None:
@@ -115,7 +125,7 @@ class Index:
         model.pinned_names -= {name}
         self._forget_if_unused(model)
 
-    def add(self, snapshot: Snapshot, marks: frozenset[Mark]) -> None:
+    def add(self, snapshot: Snapshot, marks: frozenset[str]) -> None:
         """It serves what its marks say, which for a new snapshot is nothing."""
         model = self._model(snapshot.source)
         self.snapshots[snapshot.id] = snapshot
@@ -128,6 +138,9 @@ class Index:
         if Mark.LATEST in marks:
             model.latest = snapshot
             self._make_current(model, snapshot)
+        for mark in marks if snapshot not in self.stale else ():
+            if mark.startswith(LABEL_MARK):
+                model.labels[mark.removeprefix(LABEL_MARK)] = snapshot
 
     def remove(self, snapshot: Snapshot) -> None:
         model = self.model_of(snapshot)
@@ -138,29 +151,45 @@ class Index:
         del self.snapshots[snapshot.id]
         self._forget_if_unused(model)
 
-    def serve(self, snapshot: Snapshot, as_latest: bool, asked_at: float) -> bool:
-        """Lets it serve its version, and perhaps the latest.
+    def serve(self, snapshot: Snapshot, asked: Version, asked_at: float) -> bool:
+        """Lets it serve its version, and the label or the latest if that was asked for.
 
         Returns False if a later answer of the source has decided otherwise for that version.
         """
-        assert snapshot.verified or not self.would_replace(snapshot, as_latest)
+        assert snapshot.verified or not self.would_replace(snapshot, asked)
         model, version = self.model_of(snapshot), snapshot.version
         if model.record_if_newer(version, asked_at):
             self._make_current(model, snapshot)
             model.damage = [entry for entry in model.damage if entry["version"] != version]
         if model.current.get(version) is not snapshot:
             return False
-        is_new_latest = as_latest and model.record_if_newer(None, asked_at)
-        is_new_revision_of_latest = model.latest and model.latest.version == version
-        if (is_new_latest or is_new_revision_of_latest) and model.latest is not snapshot:
-            _move(Mark.LATEST, model.latest, snapshot)
-            model.latest = snapshot
+        if not isinstance(asked, int) and model.record_if_newer(asked, asked_at):
+            self.point(model, asked, snapshot)
+        for label in (None, *model.labels):  # A new revision of its version takes a label over.
+            if (old := model.serving(label)) and old.version == version:
+                self.point(model, label, snapshot)
         return True
+
+    def point(self, model: CachedModel, label: str | None, new: Snapshot | None) -> None:
+        """Lets a label, or the latest, be served by that snapshot or by none."""
+        if (old := model.serving(label)) is new:
+            return
+        if label is None:
+            _move(Mark.LATEST, old, new)
+            model.latest = new
+        elif new:
+            has_room = len(model.labels_of(new)) < _MARKED_LABELS
+            _move(LABEL_MARK + label, old, new if has_room else None)
+            model.labels[label] = new
+        else:
+            _move(LABEL_MARK + label, model.labels.pop(label), None)
 
     def withdraw(self, snapshot: Snapshot) -> None:
         """It serves no more, and stays for as long as someone holds it."""
-        self._stop_serving(self.model_of(snapshot), snapshot)
-        _move(Mark.LATEST, snapshot, None)
+        model = self.model_of(snapshot)
+        for label in model.labels_of(snapshot):
+            self.point(model, label, None)
+        self._stop_serving(model, snapshot)
         _move(Mark.CURRENT, snapshot, None)
 
     def mark_damaged(self, snapshot: Snapshot, damage: list[Damage] | None = None) -> None:
@@ -199,14 +228,16 @@ class Index:
     def _stop_serving(self, model: CachedModel, snapshot: Snapshot) -> None:
         if model.latest is snapshot:
             model.latest = None
+        for label in filter(None, model.labels_of(snapshot)):
+            del model.labels[label]
         if model.current.get(snapshot.version) is snapshot:
             del model.current[snapshot.version]
         self.stale.add(snapshot)
 
 
-def _move(mark: Mark, old: Snapshot | None, new: Snapshot | None) -> None:
+def _move(mark: str, old: Snapshot | None, new: Snapshot | None) -> None:
     """A mark matters only to the next start, so one that cannot be moved stops no swap."""
     try:
-        mark.move(old.folder if old else None, new.folder if new else None)
+        move_mark(mark, old.folder if old else None, new.folder if new else None)
     except OSError as error:
         log.warning("a restart may serve an earlier revision until it has polled: %s", error)

@@ -3,6 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Iterator
 
+from ..shared.order import move_after
+
 
 class LeastRecentlyUsed:
     def __init__(self) -> None:
@@ -12,6 +14,9 @@ class LeastRecentlyUsed:
     def use(self, key: str) -> None:
         self._order[key] = None
         self._order.move_to_end(key)
+
+    def put_after(self, key: str, other: str) -> None:
+        move_after(self._order, key, other)
 
     def forget(self, key: str) -> None:
         del self._order[key]

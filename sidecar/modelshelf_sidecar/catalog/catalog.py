@@ -1,6 +1,6 @@
 """From a name to a revision, by asking the source. Nothing is listed before it is asked for."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from itertools import islice
 from typing import TypeVar
@@ -8,13 +8,15 @@ from typing import TypeVar
 from .. import formats
 from ..base import threads
 from ..contract.errors import BadRequest, InvalidModel, ModelNotFound, ModelShelfError
+from ..contract.names import Version
 from ..sources.base import Changed, RootMissing, Source
 from ..store.volume import explained
 from .choice import check_complete, check_servable, with_wanted_files
-from .lookup import Lookup, Outcome, Refusal, Version
-from .names import find_at, find_in_repository, list_names, names_in_folder
+from .lookup import Lookup, Outcome, Refusal
+from .names import find_at, find_in_repository, find_in_sweep, list_names, names_in_folder
 from .revision import Revision
 from .selection import Selection
+from .sweep import Swept, sweep
 from .versions import Layout
 
 T = TypeVar("T")
@@ -36,10 +38,16 @@ class Catalog:
         ready_file: str | None = None,
         selections: Mapping[str, Selection] | None = None,
     ) -> None:
-        self.named, self._selections = named, selections or {}
+        self.named, self._selections = dict(named), selections or {}
         self._host = repository.host if repository else ""
         self.repository, self._depth, self._ready_file = repository, name_depth, ready_file
-        self.hosts = {self._host, *(source.host for source in named.values())}
+
+    def set_source(self, name: str, source: Source | None) -> None:
+        """With None, the name is looked for in the repository again."""
+        if source:
+            self.named[name] = source
+        else:
+            del self.named[name]
 
     def source_of(self, name: str) -> Source | None:
         """Where the name leads, as far as that is known without asking."""
@@ -68,25 +76,26 @@ class Catalog:
         versions: Iterable[Version],
         known_flaw: KnownFlaw = lambda _: None,
         cached_latest: int | None = None,
+        swept: Swept | None = None,
     ) -> Lookup:
-        """What the source has for each version, from one listing. An outage is raised.
+        """What the source has for each version, by one listing or sweep. An outage is raised.
 
         A flawed upload over `cached_latest` does not make a lower version the latest.
         """
         if (source := self.source_of(name)) is None:
             raise self._unknown(name)
-        versions = list(versions)
+        versions, unused = list(versions), iter([swept])  # A second try needs a new listing.
 
         def look() -> Lookup:
-            layout = _or_refusal(lambda: self._find(name, source))
+            layout = _or_refusal(lambda: self._find(name, source, next(unused, None)))
             if isinstance(layout, Refusal):
                 return Lookup(dict.fromkeys(versions, layout))
             tried = {v: self._try(name, layout, v, known_flaw, cached_latest) for v in versions}
             outcomes = {version: _verdict(candidates) for version, candidates in tried.items()}
             if not isinstance(outcomes.get(None), Revision):
-                return Lookup(outcomes, layout.versions)
+                return Lookup(outcomes, layout.versions, layout.labels)
             passed_over = best.error if isinstance(best := tried[None][0], Refusal) else None
-            return Lookup(outcomes, layout.versions, layout.held_below, passed_over)
+            return Lookup(outcomes, layout.versions, layout.labels, layout.held, passed_over)
 
         # A release may well overwrite LATEST between our listing and our read of it.
         return await _ask(source, lambda: source.retries.run(look, after=Changed))
@@ -104,6 +113,11 @@ class Catalog:
         # Both are in order already, or nearly, which keeps this short for the event loop.
         return list(dict.fromkeys(sorted([*names, *self.named]))), notice
 
+    async def sweep(self, names: Collection[str], most_requests: int) -> dict[str, Swept] | None:
+        assert self.repository
+        listing = partial(sweep, self.repository, self._depth, names, most_requests)
+        return await _ask(self.repository, listing)
+
     def is_in_repository(self, name: str) -> bool:
         """Whether that is where the name would be looked for."""
         return name not in self.named and self.source_of(name) is not None
@@ -116,15 +130,17 @@ class Catalog:
     def _unknown(self, name: str) -> ModelNotFound | BadRequest:
         if self.repository is None:
             known = ", ".join(islice(self.named, 10))
-            return ModelNotFound(f"there is no model {name!r}: the names include {known}")
+            remedy = f"the names include {known}" if known else "add it with `modelshelf add`"
+            return ModelNotFound(f"there is no model {name!r}: {remedy}")
         return BadRequest(
             f"{name!r} spans {name.count('/') + 1} folder(s), and names here span {self._depth}: "
             "give a version apart from the name, or start the sidecar with another --name-depth"
         )
 
-    def _find(self, name: str, source: Source) -> Layout:
+    def _find(self, name: str, source: Source, swept: Swept | None) -> Layout:
         if self.repository and name not in self.named:
-            return find_in_repository(self.repository, name)
+            layout = find_in_sweep(self.repository, name, swept.files) if swept else None
+            return layout or find_in_repository(self.repository, name)
         return find_at(source)
 
     def _try(

@@ -6,6 +6,7 @@ from itertools import filterfalse, islice
 from .. import formats
 from ..checksums.declared import is_list_of_sums
 from ..contract.errors import InvalidModel
+from ..contract.markers import LABELS
 from ..sources.local import reading
 from .revision import Revision
 from .selection import Selection
@@ -16,7 +17,8 @@ _SETTINGS_FILES = {"latest", "config.pbtxt", "modelshelf.yaml", "modelshelf.yml"
 
 def with_wanted_files(revision: Revision, selection: Selection, ready_file: str | None) -> Revision:
     """Applies `include` and `exclude`. For a lone archive they apply later, to what it holds."""
-    is_uploaded_in_steps = revision.source.has_versions and not revision.is_one_file
+    source = revision.source
+    is_uploaded_in_steps = source.has_versions and source.takes_uploads and not revision.is_one_file
     if ready_file and is_uploaded_in_steps and ready_file not in revision.own_paths:
         raise revision.incomplete(f"{ready_file!r} is missing")
 
@@ -53,13 +55,18 @@ def check_servable(revision: Revision) -> None:
         revision.check_paths()
     if revision.is_one_file and revision.files[0].is_empty:
         raise InvalidModel(f"{revision} is an empty file: upload the model, or check the address")
-    if not revision.entry and {path.lower() for path in revision.paths} <= _SETTINGS_FILES:
+    if not revision.entry and all(map(is_about_versions, revision.paths)):
         # A Triton ensemble has empty version folders, which a bucket cannot hold.
         configs = (revision.root.read_start(file, _CONFIG_BYTES) for file in revision.files)
         if not any(b"ensemble_scheduling" in config for config in configs):
             raise InvalidModel(
                 f"{revision} has settings for its versions, but no version: upload one"
             )
+
+
+def is_about_versions(path: str) -> bool:
+    """Whether a file of a model's folder is one that makes sense only beside versions."""
+    return path.lower() in _SETTINGS_FILES or path.startswith(f"{LABELS}/")
 
 
 def check_complete(revision: Revision) -> None:

@@ -7,6 +7,7 @@ from itertools import chain, islice
 from typing import TypeVar
 
 from ..contract.errors import InvalidModel
+from ..contract.markers import SUMS, UNFINISHED
 from ..contract.names import version_number
 from ..sources.base import MAX_FILES, File, Folder, RemoteSource, Source
 
@@ -27,6 +28,14 @@ class Listing(ABC):
     def has_content(self, folder: str) -> bool:
         """False for a folder that holds no more than the likes of `.keep` and `.DS_Store`."""
         return _any_visible(self.below(folder))
+
+    def is_unfinished(self, folder: str) -> bool:
+        """Whether a publisher is at work on that version's folder, or was killed at it."""
+        return any(file[:2] == (f"{folder}/{SUMS}", len(UNFINISHED)) for file in self.below(folder))
+
+    def seems_unfinished(self, folder: str) -> bool:
+        """The same, as far as that takes no further request."""
+        return self.is_unfinished(folder)
 
 
 class WholeListing(Listing):
@@ -66,6 +75,12 @@ class _LazyListing(Listing):
             return super().has_content(folder)
         return _any_visible(chain(self._seen, self.files, self._source.walk()))
 
+    def seems_unfinished(self, folder: str) -> bool:
+        if isinstance(self._source, RemoteSource):
+            return folder in self._below and self.is_unfinished(folder)
+        sums = self._source.child(f"{folder}/{SUMS}").as_file()
+        return sums is not None and sums.size == len(UNFINISHED)
+
     def below(self, folder: str) -> list[File]:
         if folder not in self._below:
             place = self._source.child(folder) if folder else self._source
@@ -80,6 +95,8 @@ def list_folder(source: Source) -> Listing:
         return _LazyListing(source)
     if not source.has_versions:
         return WholeListing(list(source.walk()))
+    if not source.lists_flat:
+        return _LazyListing(source)
     # Most models fit in one page with all their versions, and then that is the only request.
     first = list(islice(source.walk(), _ONE_PAGE))
     return WholeListing(first) if len(first) < _ONE_PAGE else _LazyListing(source, first)

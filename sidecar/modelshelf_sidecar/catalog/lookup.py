@@ -1,11 +1,18 @@
 """What one listing of a source said about a model."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ..contract.errors import ModelNotFound, ModelShelfError
+from ..contract.names import Version
 from .revision import Revision
 
-Version = int | None  # None stands for the latest
+
+class Held(NamedTuple):
+    """Why the highest version is not the latest."""
+
+    below: int
+    by: str  # such as LATEST
 
 
 @dataclass(frozen=True)
@@ -27,7 +34,8 @@ Outcome = Revision | Refusal
 class Lookup:
     outcomes: dict[Version, Outcome]  # for each version that was asked for
     versions: list[int] = field(default_factory=list)  # all that the source has
-    held_below: int | None = None  # the highest version, if LATEST names a lower one
+    labels: list[str] = field(default_factory=list)
+    held: Held | None = None
     passed_over: ModelShelfError | None = None  # why a higher version is not the latest
 
     def revision(self, version: Version) -> Revision:

@@ -1,14 +1,15 @@
 """Finds the models at a source, and says why when there are none."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from .. import formats
 from ..contract.errors import InvalidModel, ModelNotFound, UpstreamDenied
 from ..contract.locations import how_to_name
 from ..contract.names import is_name, version_number
-from ..sources.base import File, Folder, RootMissing, Source
+from ..sources.base import MAX_FILES, File, Folder, RootMissing, Source
+from .listing import WholeListing
 from .versions import Layout
 
 _NOT_MODELS = {"lost+found", "__pycache__", "__MACOSX"}
@@ -26,10 +27,25 @@ def find_in_repository(repository: Source, name: str) -> Layout:
     if _NOT_MODELS.isdisjoint(name.split("/")):
         source, last = repository.child(name), name.rpartition("/")[2]
         look = _folder_or_file if formats.model_stem(last) else Layout.of_folder
-        if layout := look(source) or _file_by_stem(source.parent(), last):
+        above = source.parent()
+        if layout := look(source) or _file_by_stem(above, last, above.entries(f"{last}.")):
             return layout
     advice = _notice(repository, _sample(repository)) or "`modelshelf ls --all` lists them"
     raise ModelNotFound(f"{name!r} is not among the models in {repository}: {advice}")
+
+
+def find_in_sweep(repository: Source, name: str, files: list[File]) -> Layout | None:
+    """What `find_in_repository` would, from a sweep's files. None leaves it to that."""
+    source, last = repository.child(name), name.rpartition("/")[2]
+    if not source.lists_flat:
+        return Layout.of_folder(source.as_swept(files))
+    inside = [f._replace(path=f.path.partition("/")[2]) for f in files if "/" in f.path]
+    if (listing := WholeListing(inside)).has_content(""):
+        return Layout(source, source, listing) if len(inside) <= MAX_FILES else None
+    beside = [file for file in files if "/" not in file.path]
+    if formats.model_stem(last) and (named := [file for file in beside if file.path == last]):
+        return Layout.of_file(source.parent(), named[0])
+    return _file_by_stem(source.parent(), last, beside)
 
 
 def list_names(repository: Source, depth: int) -> tuple[list[str], str | None]:
@@ -69,10 +85,10 @@ def _file(source: Source) -> Layout | None:
     return Layout.of_file(source.parent(), file) if file else None
 
 
-def _file_by_stem(folder: Source, stem: str) -> Layout | None:
+def _file_by_stem(folder: Source, stem: str, entries: Iterable[File | Folder]) -> Layout | None:
     files = [
         entry
-        for entry in folder.entries(f"{stem}.")
+        for entry in entries
         if isinstance(entry, File) and formats.model_stem(entry.path) == stem
     ]
     meant = formats.first_claims([file.path for file in files])

@@ -1,4 +1,4 @@
-"""Reads a model's folder: which versions it has, and which one is the latest."""
+"""Reads a model's folder: which versions it has, which is the latest, and what its labels name."""
 
 import re
 from collections import defaultdict
@@ -8,15 +8,21 @@ from typing import Self
 
 from .. import formats
 from ..contract.errors import InvalidModel, ModelNotFound
-from ..contract.names import version_number
-from ..sources.base import File, Source
+from ..contract.markers import LABELS, LATEST, NO_VERSION
+from ..contract.names import Version, is_label, version_number
+from ..shared.bounded import BoundedDict
+from ..sources.base import File, RemoteSource, Source
 from ..sources.local import LocalSource
 from .listing import Listing, WholeListing, list_folder
+from .lookup import Held
 from .revision import Revision
 
 _MAX_LATEST_BYTES = 256
 _HUB_FOLDERS = {"refs", "snapshots"}
 _DOTTED = re.compile(r"v?\d+(\.\d+)+", re.ASCII | re.IGNORECASE)
+
+# By content key, so that a poll reads LATEST or a label only when its listing shows a change.
+_words: BoundedDict[str, str] = BoundedDict(100_000)
 
 
 class Layout:
@@ -37,7 +43,17 @@ class Layout:
 
     @property
     def versions(self) -> list[int]:
-        return sorted(self._folders) or [1]
+        finished = (n for n, at in self._folders.items() if not self._listing.seems_unfinished(at))
+        return sorted(finished) if self._folders else [1]
+
+    @property
+    def numbers_taken(self) -> list[int]:
+        """Of all version folders, also those whose publishers have not finished."""
+        return sorted(self._folders)
+
+    @property
+    def labels(self) -> list[str]:
+        return sorted(self._label_files)
 
     @property
     def is_one_file(self) -> bool:
@@ -48,28 +64,36 @@ class Layout:
         return bool(self._folders)
 
     @property
-    def held_below(self) -> int | None:
-        """The highest version, if LATEST names a lower one."""
-        named, highest = self.named_latest, self.versions[-1]
-        return highest if named is not None and named < highest else None
+    def held(self) -> Held | None:
+        named, highest = self.named_latest, max(self.versions, default=0)
+        is_held = named is not None and named < highest
+        return Held(highest, self.source.latest_is) if is_held else None
 
-    def candidates(self, version: int | None) -> Iterator[Revision]:
-        """The revisions that may answer for a version, or for the latest, the best first."""
-        if version is None:
-            version = self.named_latest
-        if version is not None and not self._has(version):
-            raise ModelNotFound(f"{self.source} has no version {version}: {self._choices()}")
+    def candidates(self, version: Version) -> Iterator[Revision]:
+        """The revisions that may answer for a version, a label or the latest, the best first."""
+        if not isinstance(version, int):
+            version = self.named_latest if version is None else self._named_by(version)
+        if version is not None and not self.has(version):
+            if version in self._folders and self._listing.is_unfinished(self._folders[version]):
+                raise ModelNotFound(
+                    f"version {version} of {self.source} is being published, or its publisher "
+                    f"was stopped: wait for it, or {self.choices()}"
+                )
+            raise ModelNotFound(f"{self.source} has no version {version}: {self.choices()}")
         numbers = reversed(self.versions) if version is None else [version]
-        return (self._revision(number) for number in numbers if self._has(number))
+        return (self._revision(number) for number in numbers if self.has(number))
 
-    def _has(self, version: int) -> bool:
+    def has(self, version: int) -> bool:
         if not self._folders:
             return version == 1
-        return version in self._folders and self._listing.has_content(self._folders[version])
+        folder, listing = self._folders.get(version), self._listing
+        return bool(folder and listing.has_content(folder) and not listing.is_unfinished(folder))
 
-    def _choices(self) -> str:
-        highest = ", ".join(self._folders.get(number, "1") for number in self.versions[-10:])
-        return f"choose one of {'…, ' if len(self.versions) > 10 else ''}{highest}"
+    def choices(self) -> str:
+        if not (versions := self.versions):
+            return "publish one"
+        highest = ", ".join(self._folders.get(number, "1") for number in versions[-10:])
+        return f"choose one of {'…, ' if len(versions) > 10 else ''}{highest}"
 
     def _revision(self, version: int) -> Revision:
         left_out: frozenset[str] = frozenset()
@@ -97,7 +121,7 @@ class Layout:
     @cached_property
     def beside_versions(self) -> frozenset[str]:
         others = {*self._listing.folders} - {*self._folders.values(), *self._triton_folders}
-        return frozenset({*others, "LATEST", *(file.path for file in self._listing.files)})
+        return frozenset({*others, LATEST, *(file.path for file in self._listing.files)})
 
     def _version_folders(self) -> dict[int, str]:
         spellings = defaultdict(list)
@@ -121,23 +145,56 @@ class Layout:
         return {number: folders[0] for number, folders in spellings.items()}
 
     @cached_property
-    def named_latest(self) -> int | None:
-        if self._folders and "LATEST" in self._listing.folders:
+    def latest_file(self) -> File | None:
+        if self._folders and LATEST in self._listing.folders:
             raise InvalidModel(
-                f"{self.source.child('LATEST')} is a folder or a link to one: "
+                f"{self.source.child(LATEST)} is a folder or a link to one: "
                 "make it a text file that holds the version"
             )
-        file = min(filter(_is_latest_file, self._listing.files), default=None)
-        if file is None or self.is_one_file or not self.source.has_versions:
+        if self.is_one_file or not self.source.has_versions:
             return None
-        number = version_number(named := self._word_in(file))
-        if number is None and not self._folders:
+        return min(filter(_is_latest_file, self._listing.files), default=None)
+
+    @cached_property
+    def named_latest(self) -> int | None:
+        if (file := self.latest_file) is None:
+            return None
+        if (word := self.word_in(file)) == NO_VERSION:
+            raise ModelNotFound(
+                f"{self.source.latest_is} names no version of {self.source} yet: "
+                "promote one, or ask for one by its number"
+            )
+        if version_number(word) is None and not self._folders:
             return None  # Some training tools write a file of that name among the weights.
-        if number is None or not self._has(number):
+        return self._version_in(file, word)
+
+    def label_file(self, label: str) -> File | None:
+        if len(files := self._label_files.get(label, [])) > 1:
+            both = " and ".join(str(self.source.child(file.path)) for file in files[:2])
+            raise InvalidModel(f"{both} are each the label {label!r}: keep only one")
+        return files[0] if files else None
+
+    @cached_property
+    def _label_files(self) -> dict[str, list[File]]:
+        files = defaultdict(list)
+        has_labels = self._folders and LABELS in self._listing.folders
+        for file in self._listing.below(LABELS) if has_labels else ():
+            if is_label(label := file.path.partition("/")[2].lower()):
+                files[label].append(file)
+        return files
+
+    def _named_by(self, label: str) -> int:
+        if file := self.label_file(label):
+            return self._version_in(file, self.word_in(file))
+        known = f"use one of {', '.join(self.labels[:10])}" if self.labels else "set it"
+        raise ModelNotFound(f"{self.source} has no label {label!r}: {known}, or give a version")
+
+    def _version_in(self, file: File, word: str) -> int:
+        if (number := version_number(word)) is None or not self.has(number):
             # Falling back to the highest would undo the rollback that the file was meant to be.
             raise InvalidModel(
-                f"{self.source.child(file.path)} says {named!r:.80}, which is no version there: "
-                f"{'save it as UTF-8' if not named.isprintable() else self._choices()}"
+                f"{self.source.child(file.path)} says {word!r:.80}, which is no version there: "
+                f"{'save it as UTF-8' if not word.isprintable() else self.choices()}"
             )
         return number
 
@@ -146,16 +203,22 @@ class Layout:
         if not isinstance(self.source, LocalSource) or not {*self._listing.folders} >= _HUB_FOLDERS:
             return None
         ref = self.source.child("refs/main").as_file()
-        commit = ref and self._word_in(ref._replace(path="refs/main"))
+        commit = ref and self.word_in(ref._replace(path="refs/main"))
         if not commit or not commit.isalnum():
             return None
         if not self._listing.has_content(folder := f"snapshots/{commit}"):
             raise InvalidModel(f"{self.source.child(folder)} has no files: finish the download")
         return folder
 
-    def _word_in(self, file: File) -> str:
-        content = self.source.read_start(file, _MAX_LATEST_BYTES)
-        return content.decode("utf-8-sig", "replace").strip().strip("\"'/")
+    def word_in(self, file: File) -> str:
+        source = self.source
+        key = source.content_key(file) if isinstance(source, RemoteSource) and file.tag else None
+        if key is None or (word := _words.get(key)) is None:
+            content = source.read_start(file, _MAX_LATEST_BYTES)
+            word = content.decode("utf-8-sig", "replace").strip().strip("\"'/")
+            if key:
+                _words[key] = word
+        return word
 
 
 def _without_folder_markers(files: list[File]) -> tuple[File, ...]:
@@ -170,4 +233,4 @@ def is_dotted(folder: str) -> bool:
 
 
 def _is_latest_file(file: File) -> bool:
-    return file.path.upper() == "LATEST"
+    return file.path.upper() == LATEST

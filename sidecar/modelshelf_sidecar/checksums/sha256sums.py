@@ -1,6 +1,7 @@
-"""Reads SHA256SUMS, as sha256sum, shasum, openssl and people write it."""
+"""SHA256SUMS. It is read as sha256sum, shasum, openssl and people write it."""
 
 import re
+from collections.abc import Mapping
 
 from ..contract.errors import InvalidModel
 
@@ -28,6 +29,16 @@ def parse(text: str) -> list[tuple[str, str]]:
     if not entries:
         raise InvalidModel("it has none: write it again with sha256sum, or delete it")
     return entries
+
+
+def as_text(digests: Mapping[str, str]) -> str:
+    return "".join(f"{digest}  {path}\n" for path, digest in digests.items())
+
+
+def can_list(path: str) -> bool:
+    """Whether it reads back from `as_text` as it was."""
+    is_text = not re.search(r"[\r\n\ud800-\udfff]", path)
+    return is_text and path == path.strip() and not path.startswith("*")
 
 
 def _entry(line: str, number: int) -> tuple[str, str]:

@@ -10,6 +10,7 @@ from typing import Any, get_args
 from ..base.logs import Format
 from ..catalog.selection import Selection, parse_selection
 from ..contract.addresses import DEFAULT_ADDRESS, parse_address
+from ..contract.allowed import parse_prefix
 from ..contract.durations import parse_duration
 from ..contract.environments import parse_environments
 from ..contract.errors import BadRequest
@@ -47,15 +48,18 @@ class Option:
         return f"MODELSHELF_{self.key.upper()}"
 
 
+def split_named(text: str) -> tuple[str, str]:
+    name, equals, address = text.partition("=")
+    if not equals or "://" in name:
+        raise BadRequest("each model needs a name: write NAME=URI, such as churn=s3://b/churn")
+    return name.strip(), address
+
+
 def _named_models(entries: list[str | Entry], base: Path) -> dict[str, NamedModel]:
     models: dict[str, NamedModel] = {}
     for entry in entries:
         if isinstance(entry, str):
-            name, equals, address = entry.partition("=")
-            if not equals or "://" in name:
-                raise BadRequest(
-                    "each model needs a name: write NAME=URI, such as churn=s3://b/churn"
-                )
+            name, address = split_named(entry)
             entry = {"name": name, "uri": address}
         name = parse_name(entry["name"].strip())
         if not entry["uri"].strip():
@@ -145,6 +149,13 @@ def _yes_or_no(text: str, _: Path) -> bool:
 OPTIONS = (
     Option("models", "URI", "a repository: a folder or bucket prefix of models", parse_repository),
     Option("model", "NAME=URI", "one model by name; beats --models", _named_models, repeated=True),
+    Option(
+        "allow_source",
+        "PREFIX",
+        "lets `modelshelf add` name addresses under it",
+        lambda prefixes, base: tuple(parse_prefix(prefix, base) for prefix in prefixes),
+        repeated=True,
+    ),
     Option("name_depth", "N", "how many folders a name spans (default: 1)", _name_depth),
     Option("cache_dir", "DIR", "the cache folder (default: in the user's)", parse_path),
     Option(

@@ -17,8 +17,9 @@ from ..contract.addresses import (
     parse_address,
     read_token,
 )
+from ..contract.allowed import Prefix
 from ..contract.errors import BadRequest
-from ..contract.locations import Location, check_apart, parse_path
+from ..contract.locations import Location, RegistryLocation, check_apart, parse_path
 from ..contract.owner import default_cache_dir
 from ..contract.sizes import Size
 from .file import Text, read_file
@@ -31,6 +32,7 @@ _BY_KEY = {option.key: option for option in OPTIONS + GATEWAY_OPTIONS}
 class Settings:
     models: Location | None = None
     model: Mapping[str, NamedModel] = field(default_factory=dict)
+    allow_source: tuple[Prefix, ...] = ()
     name_depth: int = 1
     cache_dir: Path = field(default_factory=lambda: default_cache_dir("sidecar"))
     disk_budget: Size | None = None
@@ -108,11 +110,13 @@ def _warn_of_typos(environ: Mapping[str, str]) -> None:
 
 
 def checked(settings: Settings) -> Settings:
-    if settings.models is None and not settings.model:
+    if settings.models is None and not (settings.model or settings.allow_source):
         raise BadRequest(
             "there are no models to serve: give --models URI or --model NAME=URI, "
             "or set one of them as a variable or in the config file"
         )
+    if isinstance(settings.models, RegistryLocation) and settings.name_depth != 1:
+        raise BadRequest("the names in an MLflow registry have no folders: drop --name-depth")
     check_listen(settings)
     if settings.trace and settings.trace.resolve().is_relative_to(settings.cache_dir.resolve()):
         raise BadRequest("the cache folder takes no other files: put the trace outside it")

@@ -23,6 +23,8 @@ _S3 = re.compile(
 _CLOUD = re.compile(rf"(?P<scheme>gs|az)://{_IN_BUCKET}", _FLAGS)
 # KServe puts a colon before the revision.
 _HUB = re.compile(r"hf://(\w[\w.-]*/\w[\w.-]*)(?:[@:]([^\s?/.][^\s?]*?))?/*", _FLAGS)
+# As MLflow reads it: a name may have an @ in it, and the last one begins the alias.
+_REGISTRY = re.compile(r"models:/([^/:]*?)(?:[/@]([\w-]+))?/*", re.IGNORECASE)
 _WEB = re.compile(
     rf"(?P<scheme>https?)://(?:(?P<login>[^/?#]*)@)?(?P<host>{_HOST})(?::(?P<port>\d{{1,5}}))?"
     r"(?P<path>/[^?#]*)?(?:\?(?P<query>[^#]*))?(?:#.*)?",
@@ -100,7 +102,18 @@ class WebLocation:
         return self.origin + self.path + (f"?{digest(named)}" if named else "")
 
 
-Location = LocalLocation | BucketLocation | HubLocation | WebLocation
+@dataclass(frozen=True)
+class RegistryLocation:
+    name: str  # of a registered model, or empty for all of them
+    follows: str = "latest"  # or an alias or a stage in lower case, or a version's number
+
+    def __str__(self) -> str:
+        if self.follows == "latest" or self.follows.isdecimal():
+            return f"models:/{self.name}/{self.follows}" if self.name else "models:/"
+        return f"models:/{self.name}@{self.follows}"
+
+
+Location = LocalLocation | BucketLocation | HubLocation | WebLocation | RegistryLocation
 
 
 def parse_location(address: str | os.PathLike[str], base: Path = Path()) -> Location:
@@ -116,20 +129,24 @@ def parse_location(address: str | os.PathLike[str], base: Path = Path()) -> Loca
         return BucketLocation(cloud["scheme"].lower(), cloud["bucket"], _key(cloud))
     elif hub := _HUB.fullmatch(text):
         return HubLocation(hub[1], unquote(hub[2] or "main"))
+    elif registry := _REGISTRY.fullmatch(text):
+        return _registry_location(registry)
     elif (web := _WEB.fullmatch(text)) and int(web["port"] or 0) <= 65535:
         return _web_location(web)
     elif not text or _MEANT_AS_URI.match(text):
         raise BadRequest(
             f"{_without_secrets(text)!r:.200} is not a known kind of address: use a local path, "
             "file:///path, s3://bucket/prefix, s3://host:port/bucket/prefix, gs://bucket/prefix, "
-            "az://container/prefix, hf://org/repo[@revision] or https://host/file; "
-            "only the last takes credentials or a query"
+            "az://container/prefix, hf://org/repo[@revision], models:/name@alias or "
+            "https://host/file; only the last takes credentials or a query"
         )
     return LocalLocation(parse_path(text, base))
 
 
 def parse_repository(address: str | os.PathLike[str], base: Path = Path()) -> Location:
-    if isinstance(location := parse_location(address, base), HubLocation | WebLocation):
+    location = parse_location(address, base)
+    is_registered_model = isinstance(location, RegistryLocation) and location.name
+    if is_registered_model or isinstance(location, HubLocation | WebLocation):
         raise BadRequest(f"{location} is one model, not a repository: {how_to_name(location)}")
     return location
 
@@ -195,6 +212,19 @@ def _key(match: re.Match[str]) -> str:
     if {".", ".."} & set(parts):
         raise BadRequest(f"{match[0]!r:.200} has '.' or '..' in it: spell the prefix out")
     return "/".join(parts)
+
+
+def _registry_location(match: re.Match[str]) -> RegistryLocation:
+    name, follows = match[1], (match[2] or "latest").lower()
+    is_alias = match[2] and match[0][match.start(2) - 1] == "@"
+    if follows.isdecimal() and (is_alias or not name or not follows.isascii()):
+        raise BadRequest(
+            f"{match[0]!r:.200} has a number for an alias: write models:/NAME/3 for a version, "
+            "or give the alias a name with a letter in it"
+        )
+    if not (name.isprintable() and not name.endswith("@")):
+        raise BadRequest(f"{match[0]!r:.200} is not complete: write it like models:/churn@champion")
+    return RegistryLocation(name, (follows.lstrip("0") or "0") if follows.isdecimal() else follows)
 
 
 def _web_location(match: re.Match[str]) -> WebLocation:

@@ -1,15 +1,22 @@
-"""How models and versions are spelled."""
+"""How models, versions and labels are spelled."""
 
 import re
 from datetime import UTC, datetime
 
 from .errors import BadRequest
 
+# What a caller asks for: a number, a label, or None for the latest.
+Version = int | str | None
+
+EVERY_VERSION = "*"  # for an eviction; no label is spelled so
 MAX_NAME_BYTES = 255
+MAX_LABEL_LENGTH = 100
 _MAX_VERSION = 10**18 - 1
 
 _EMPTY_OR_HIDDEN_PART = re.compile(r"/[/.]")
 _NUMBER = re.compile(r"v?(\d{1,18})", re.ASCII | re.IGNORECASE)
+# What starts with a digit, or with v and a digit and is no word, is a mistyped version.
+_LABEL = re.compile(rf"(?!v[\d_-]*$)[a-z_][a-z\d_-]{{0,{MAX_LABEL_LENGTH - 1}}}", re.ASCII)
 _DATE = re.compile(
     r"v?(\d{4}-\d\d-\d\d|\d{8}(?=T))"
     # Colons are awkward in folder names, so people write the time with dashes, or with nothing.
@@ -51,17 +58,34 @@ def version_number(folder: str) -> int | None:
     return int(moment.strftime("%Y%m%d%H%M%S"))
 
 
-def parse_version(version: int | str | None) -> int | None:
-    """The number that a caller asks for, or None for the latest."""
+def is_label(word: str) -> bool:
+    return bool(_LABEL.fullmatch(word)) and word != "latest" and version_number(word) is None
+
+
+def parse_version(version: Version) -> Version:
+    """A number, a label in lower case, or None for the latest."""
     if isinstance(version, str):
-        spelled = version.strip().removesuffix("/")
-        if spelled.lower() == "latest":
+        spelled = version.strip().removesuffix("/").lower()
+        if spelled == "latest":
             return None
         if (number := version_number(spelled)) is not None:
             return number
+        if is_label(spelled):
+            return spelled
     elif version is None or (type(version) is int and 0 <= version <= _MAX_VERSION):
         return version
     raise BadRequest(
         f"{version!r:.80} is not a version: use a whole number (7, 007, v7), "
-        "a date (2025-06-01) or 'latest'"
+        "a date (2025-06-01), 'latest' or a label such as 'canary'"
+    )
+
+
+def parse_label(label: str) -> str | None:
+    """In lower case, or None for the latest."""
+    word = label.strip().lower() if isinstance(label, str) else ""
+    if word == "latest" or is_label(word):
+        return None if word == "latest" else word
+    raise BadRequest(
+        f"{label!r:.80} is not a label: use up to {MAX_LABEL_LENGTH} of a-z, 0-9, - and _, "
+        "in a word such as 'canary' that does not look like a version"
     )

@@ -3,6 +3,7 @@
 from typing import Literal, NotRequired, TypedDict
 
 from .errors import ModelShelfError
+from .names import Version
 
 
 class TimedLease(TypedDict):
@@ -34,19 +35,44 @@ class Exported(TypedDict):
     bytes: int
 
 
+class Published(TypedDict):
+    version: int
+    promoted: bool
+    files: int
+    bytes: int
+
+
+class Label(TypedDict):
+    """The version that serves a label, and the highest one if that is another."""
+
+    version: int
+    held_below: int | None
+
+
 class Evicted(TypedDict):
     evicted: list[int]
 
 
 class Refreshed(TypedDict):
+    """The last three are as in a model's status, and are there only if they have a value."""
+
     changed: bool
     version: int
     revision: str
+    held_below: NotRequired[int]
+    held_by: NotRequired[str]
+    labels: NotRequired[dict[str, Label]]
 
 
 class Pinned(TypedDict):
     name: str
     pinned: bool
+    changed: bool
+
+
+class Added(TypedDict):
+    name: str
+    added: bool
     changed: bool
 
 
@@ -112,13 +138,17 @@ class Serving(TypedDict):
     revision: str | None
     loading: bool
     error: str | None
+    label: NotRequired[str]
 
 
 State = Literal["cached", "local", "fetching", "failed", "absent"]
 
 
 class ModelStatus(TypedDict):
-    """`versions` were last seen at the source. `format` is null when it is no known one."""
+    """`versions` were last seen at the source. `format` is null when it is no known one.
+
+    `held_by` says what keeps the latest below `held_below`. `labels` has those in use here.
+    """
 
     name: str
     state: State
@@ -133,6 +163,8 @@ class ModelStatus(TypedDict):
     predictors: list[Serving]
     last_error: Problem | None
     last_checked: float | None
+    held_by: NotRequired[str]
+    labels: NotRequired[dict[str, Label]]
 
 
 class ModelPage(TypedDict):
@@ -205,6 +237,7 @@ class Served(TypedDict):
     error: str | None
     path: NotRequired[str | None]
     setback: NotRequired[Setback | None]
+    label: NotRequired[str]  # `asked` is then its version, for a sidecar that knows no labels
 
 
 class News(TypedDict):
@@ -233,6 +266,7 @@ class Outdated(TypedDict):
     name: str
     asked: int | None
     revision: str | None
+    label: NotRequired[str]
 
 
 class ReportAnswer(TypedDict):
@@ -241,6 +275,10 @@ class ReportAnswer(TypedDict):
 
 class Probe(TypedDict):
     status: Literal["ok"]
+
+
+def asked_in(entry: Served | Serving | Outdated) -> Version:
+    return entry.get("label") or entry["asked"]
 
 
 def problem(error: ModelShelfError) -> Problem:

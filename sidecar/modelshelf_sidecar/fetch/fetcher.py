@@ -94,6 +94,8 @@ class Fetcher:
                     await verify_against_store(plan, digests)
                 snapshot = await cache.publish(space, plan.record, plan.revision.check_contents)
 
+        if request.replacing:
+            cache.rank_like(snapshot, request.replacing)
         snapshot.verified = verify_first or bool(request.revision.archive)
         self._verifier.verify_later(snapshot)
         progress.finish(request.name, snapshot, is_refetch)

@@ -6,8 +6,9 @@ from functools import partial
 
 from ..base import logs
 from ..catalog.catalog import Catalog
-from ..catalog.lookup import Lookup, Version
+from ..catalog.lookup import Lookup
 from ..catalog.revision import Revision
+from ..catalog.sweep import Swept
 from ..contract.errors import (
     BadRequest,
     InvalidModel,
@@ -15,6 +16,7 @@ from ..contract.errors import (
     ModelShelfError,
     UpstreamError,
 )
+from ..contract.names import Version
 from ..sources.base import RootMissing
 from .model_state import ModelState
 from .model_table import ModelTable
@@ -37,6 +39,7 @@ class Lookups:
         versions: Iterable[Version],
         flawed: Mapping[int, InvalidModel] = {},
         grace: float = 0,
+        swept: Swept | None = None,
     ) -> Lookup:
         """It passes over the `flawed` versions, and the flawed revisions that are backing off.
 
@@ -49,7 +52,9 @@ class Lookups:
 
         cached_latest = latest.version if latest and latest.folder else None
         with self._missing_root_is_an_outage(state.name):
-            return await self._catalog.look_up(state.name, versions, known_flaw, cached_latest)
+            return await self._catalog.look_up(
+                state.name, versions, known_flaw, cached_latest, swept
+            )
 
     async def look_up_requested(
         self, state: ModelState, version: Version, flawed: Mapping[int, InvalidModel] = {}
@@ -75,11 +80,15 @@ class Lookups:
         if source := self._catalog.source_of(state.name):
             source.assume_changed()
 
+    def forget(self, state: ModelState) -> None:
+        self.start_afresh(state)
+        self._not_found.clear_all(state.name)
+
     def record_answer(
         self, state: ModelState, lookup: Lookup, error: ModelShelfError | None
     ) -> None:
         self._table.record_check(state, lookup, error)
-        self._not_found.clear(state.name, lookup.versions)
+        self._not_found.clear(state.name, [*lookup.versions, *lookup.labels])
 
     def record_failure(
         self, state: ModelState, version: Version, lookup: Lookup | None, error: ModelShelfError
@@ -87,7 +96,7 @@ class Lookups:
         name = state.name
         if isinstance(error, ModelNotFound | BadRequest):
             is_news = self._not_found.record(name, version, error)
-            is_gone = state.cached and (version is None or (lookup and not lookup.versions))
+            is_gone = state.cached and (not lookup.versions if lookup else version is None)
             if not is_gone:  # It is the caller's mistake, and so no error of any model's.
                 if is_news:
                     logs.event("failure", name, f"cannot serve {name!r}: {error}", code=error.code)

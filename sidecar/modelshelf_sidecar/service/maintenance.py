@@ -11,13 +11,14 @@ from ..base.tasks import Background, for_each
 from ..cache.disk_cache import DiskCache
 from ..cache.index import Index
 from ..cache.leases import Leases
-from ..cache.pins import PinFiles
+from ..cache.notes import NoteFiles, Pin
 from ..catalog.catalog import Catalog
 from ..contract.errors import ModelShelfError, UpstreamError
 from ..store.folder import FolderTaken
 from ..store.snapshot import holding
 from ..store.snapshots import lacks_files
 from ..store.unfinished import Unfinished
+from .added import AddedModels
 from .model_table import ModelTable
 from .models import Models
 
@@ -34,7 +35,8 @@ class Maintenance:
         index: Index,
         cache: DiskCache,
         leases: Leases,
-        pin_files: PinFiles,
+        pin_files: NoteFiles[Pin],
+        added: AddedModels,
         events: Events,
         background: Background,
         tidy_seconds: float,
@@ -43,14 +45,14 @@ class Maintenance:
         self._models, self._table, self._catalog = models, table, catalog
         self._index, self._cache, self._leases, self._pin_files = index, cache, leases, pin_files
         self._events, self._background, self._seconds = events, background, tidy_seconds
-        self._losses_mended = cache.folder.losses
+        self._added, self._losses_mended = added, cache.folder.losses
 
     def start(self, unfinished: Iterable[Unfinished]) -> None:
         self._background.start("tidying the cache folder", self._keep_tidy)
         self._background.start("deleting leftovers", self._keep_retrying_leftovers)
         for fetch in unfinished:
             self._background.start("resuming a fetch", partial(self._resume, fetch))
-        self._fetch_lost_pins()
+        self.fetch_lost_pins()
 
     async def preload(
         self, names: Iterable[str], on_outage: Callable[[], None] = lambda: None
@@ -101,14 +103,15 @@ class Maintenance:
         log.warning("the cache folder was deleted, wholly or in part, and is made anew")
         self._leases.write_again()
         self._pin_files.write_again(self._table.pins.values())
+        self._added.write_again()
         snapshots = list(self._index.snapshots.values())
         gone = (s for s in snapshots if s.folder and lacks_files(s.folder, ()))
         for snapshot in await threads.CACHE_FOLDER.run(lambda: list(gone)):
             self._index.mark_damaged(snapshot)
         self._events.publish(Event("report", {}))
-        self._fetch_lost_pins()
+        self.fetch_lost_pins()
 
-    def _fetch_lost_pins(self) -> None:
+    def fetch_lost_pins(self) -> None:
         lost = [name for name in self._table.pins if not self._table.serving(name, None)]
         self._background.start("fetching pinned models", partial(self.preload, lost))
 

@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..cache.index import CachedModel
-from ..cache.pins import Pin
-from ..catalog.lookup import Version
+from ..cache.notes import Pin
+from ..catalog.lookup import Held
 from ..contract.errors import InvalidModel, ModelShelfError
-from ..contract.wire import Problem
+from ..contract.names import Version
+from ..contract.wire import Label, Problem
 from ..fetch.progress import Progress
 from ..shared.backoff import Failures
 from ..store.snapshot import Snapshot
@@ -18,7 +19,7 @@ class Check(NamedTuple):
 
     at: float  # in seconds since the epoch
     versions: list[int]
-    held_below: int | None = None  # the highest version, if LATEST names a lower one
+    held: Held | None = None
     error: Problem | None = None
 
 
@@ -37,6 +38,7 @@ class ModelState:
     cached: CachedModel | None = None  # None until the name has led to a snapshot
     check: Check | None = None
     changes: dict[Version, Change] = field(default_factory=dict)
+    settled: int | None = None  # a hash of what the last sweep saw and found nothing to do about
     fetches: list[Progress] = field(default_factory=list)
     pin: Pin | None = None
     awaits_preload: bool = False  # An outage has put its preload off, so polls are to fetch it.
@@ -46,13 +48,20 @@ class ModelState:
         return self.cached.serving(version) if self.cached else None
 
     def followed(self) -> dict[Version, Snapshot | None]:
-        """The versions that are kept up to date, and what serves each of them."""
+        """The versions and labels that are kept up to date, and what serves each of them."""
         followed: dict[Version, Snapshot | None] = {}
         if (latest := self.serving(None)) or self.pin or self.awaits_preload:
             followed[None] = latest
-        for version, snapshot in self.cached.current.items() if self.cached else ():
-            followed[version] = snapshot
+        if self.cached:
+            followed.update([*self.cached.current.items(), *self.cached.labels.items()])
         return followed
+
+    def labels(self) -> dict[str, Label]:
+        highest = max(self.check.versions, default=0) if self.check else 0
+        return {
+            label: {"version": s.version, "held_below": highest if s.version < highest else None}
+            for label, s in (sorted(self.cached.labels.items()) if self.cached else ())
+        }
 
     def knows_of(self, version: Version) -> bool:
         """Whether the source is known to have had that version."""

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 from ..base import logs
 from ..cache.index import CachedModel, Index
-from ..cache.pins import Pin
+from ..cache.notes import Pin
 from ..catalog.catalog import Catalog
-from ..catalog.lookup import Lookup, Version
+from ..catalog.lookup import Lookup
 from ..contract.errors import (
     CacheFull,
     ModelNotFound,
@@ -16,6 +16,7 @@ from ..contract.errors import (
     ModelTooLarge,
     UpstreamError,
 )
+from ..contract.names import Version
 from ..contract.wire import problem
 from ..fetch.progress import Progress
 from ..shared.backoff import Clock, Failures
@@ -98,6 +99,17 @@ class ModelTable:
             self._index.remove_name(earlier, state.name)
         self.poll(state)
 
+    def unlink(self, state: ModelState) -> None:
+        """The name is about to lead elsewhere, so all that its source has said is void."""
+        if state.cached:
+            self._index.remove_name(state.cached, state.name)
+            self._linked.remove(state.name)
+        state.cached = state.check = state.settled = None
+        self._drop_from_indexes(state.name)
+
+    def leads_to(self, name: str, source: str) -> bool:
+        return self._catalog.leads_to(name, source)
+
     def poll(self, state: ModelState) -> None:
         """It stays on the schedule for as long as any of its versions is followed."""
         self._schedule.queue_of(state.name).add(state.name, self._clock())
@@ -127,14 +139,14 @@ class ModelTable:
     ) -> None:
         """Without a lookup, the versions that were last seen stand."""
         name, earlier = state.name, state.check or Check(0, [])
-        versions, held_below = earlier.versions, earlier.held_below
-        if isinstance(error, ModelNotFound):
-            versions, held_below = [], None
+        versions, held = earlier.versions, earlier.held
+        if isinstance(error, ModelNotFound) and not (lookup and lookup.versions):
+            versions, held = [], None
             if state.cached and not isinstance(error, RootMissing):
                 error = ModelNotFound(f"it is gone from its source, as {error}")
         elif lookup:
-            versions, held_below = lookup.versions, lookup.held_below
-        state.check = Check(time.time(), versions, held_below, problem(error) if error else None)
+            versions, held = lookup.versions, lookup.held
+        state.check = Check(time.time(), versions, held, problem(error) if error else None)
 
         is_served = state.serving(None) is not None
         if error and state.check.error != earlier.error:  # Once, and not at every poll.
@@ -148,6 +160,9 @@ class ModelTable:
         if state.changes or not isinstance(error, UpstreamError):  # An outage tells nothing new.
             _set_member(self.behind, name, is_served and error is not None)
 
+    def record_unchanged(self, state: ModelState) -> None:
+        state.check = state.check and state.check._replace(at=time.time())
+
     def _new(self, name: str) -> ModelState:
         self._added += 1
         if self._added > MAX_ABSENT_NAMES // 10:  # Not for each, since that walks all records.
@@ -155,19 +170,21 @@ class ModelTable:
             self._forget_oldest_absent()
         return ModelState(name, Failures(_FAILURES_A_MODEL, self._clock))
 
+    def _drop_from_indexes(self, name: str) -> None:
+        self.failed.pop(name, None)
+        self.behind.discard(name)
+        self.without_room.discard(name)
+        self._schedule.queue_of(name).remove(name)
+
     def _forget_oldest_absent(self) -> None:
         if len(self._states) - self._index.models_present <= MAX_ABSENT_NAMES:
             return
         absent = [state for state in self._states.values() if not state.is_in_use]
         for state in (forgotten := absent[:-MAX_ABSENT_NAMES]):
-            name = state.name
-            del self._states[name]
-            self.failed.pop(name, None)
-            self.behind.discard(name)
-            self.without_room.discard(name)
-            self._schedule.queue_of(name).remove(name)
+            del self._states[state.name]
+            self._drop_from_indexes(state.name)
             if state.cached:
-                self._index.remove_name(state.cached, name)
+                self._index.remove_name(state.cached, state.name)
         if forgotten:
             self._linked = [name for name in self._linked if name in self._states]
 

@@ -10,13 +10,13 @@ from ..base import logs, threads
 from ..base.events import Event, Events
 from ..base.tasks import SingleFlight, WaitLimit
 from ..cache.index import Index
-from ..catalog.lookup import Version
 from ..catalog.revision import Revision
 from ..contract.errors import (
     CacheFull,
     InvalidModel,
     ModelShelfError,
 )
+from ..contract.names import Version
 from ..fetch.fetcher import Fetcher, FetchRequest
 from ..fetch.verify.verifier import Verifier
 from ..sources.base import Changed
@@ -103,34 +103,54 @@ class Models:
         """Fetches the revision, and lets it serve in place of what did.
 
         Returns None if the snapshot was meanwhile evicted, found damaged, or overtaken by a later
-        answer of the source.
+        answer of the source, or if the name now leads elsewhere.
         """
-        old, as_latest = state.serving(version), version is None
+        old = state.serving(version)
         with self._backing_off(state, revision, asked_at), explained_disk_errors():
             snapshot = await self._fetcher.get(self._fetch_request(state, revision, old))
-            if self._needs_verifying(state, snapshot, as_latest):
+            if self._needs_verifying(state, snapshot, version):
                 await self._verifier.verify_now(snapshot, revision)
-            if not self._index.is_sound(snapshot):
+            if not (
+                self._index.is_sound(snapshot) and self._table.leads_to(state.name, snapshot.source)
+            ):
                 return None
             self._table.link(state.name, snapshot.source)
-            if not self._index.serve(snapshot, as_latest, asked_at):
+            if not self._index.serve(snapshot, version, asked_at):
                 return None
-        if as_latest:
+        if version is None:
             state.awaits_preload = False
         if old and (new := state.serving(version)) and new is not old:
             change = f"is served by version {new.version} ({new.revision:.12})"
-            self._announce(state, new, f"{change} in place of {old.version} ({old.revision:.12})")
+            change += f" in place of {old.version} ({old.revision:.12})"
+            label = f"with the label {version!r} " if isinstance(version, str) else ""
+            self._announce(state, new, label + change)
         return snapshot
 
     def withdraw(self, state: ModelState, snapshot: Snapshot, asked_at: float) -> None:
         """Lets it serve no more, unless a later answer of the source came first."""
         model = self._index.model_of(snapshot)
         if model.record_if_newer(snapshot.version, asked_at):
-            if model.latest is snapshot:
-                model.record_if_newer(None, asked_at)
+            for label in model.labels_of(snapshot):
+                model.record_if_newer(label, asked_at)
             self._index.withdraw(snapshot)
             change = f"version {snapshot.version} is no longer served"
             self._announce(state, state.serving(None), change)
+
+    def drop_label(self, state: ModelState, label: str, asked_at: float) -> None:
+        """Its version serves on, by number."""
+        if state.cached and state.cached.record_if_newer(label, asked_at):
+            self._index.point(state.cached, label, None)
+            self._announce(state, state.serving(None), f"no longer has the label {label!r}")
+
+    def let_go(self, state: ModelState) -> None:
+        """Before the name leads elsewhere. What only it led to goes, once nobody holds that."""
+        model = state.cached
+        self._table.unlink(state)
+        self._lookups.forget(state)
+        if model:
+            for snapshot in model.snapshots if not model.names else ():
+                self._index.withdraw(snapshot)
+            self._announce(state, None, "is no longer served from where it was")
 
     def waiting(self) -> AbstractAsyncContextManager[None]:
         """Around any request's wait for a source, a fetch or a predictor."""
@@ -151,13 +171,13 @@ class Models:
             state.name, revision, old, verify_first, partial(self._table.showing, state)
         )
 
-    def _needs_verifying(self, state: ModelState, snapshot: Snapshot, as_latest: bool) -> bool:
+    def _needs_verifying(self, state: ModelState, snapshot: Snapshot, version: Version) -> bool:
         """Whether it is to replace a snapshot, and the background has yet to verify it."""
         if snapshot.verified or not self._index.is_sound(snapshot):
             return False
         # The name may have led elsewhere so far, as when the folder `m` follows `m.onnx`.
         replaces_source = state.cached and state.cached.source != snapshot.source
-        return bool(replaces_source) or self._index.would_replace(snapshot, as_latest)
+        return bool(replaces_source) or self._index.would_replace(snapshot, version)
 
     @contextmanager
     def _backing_off(

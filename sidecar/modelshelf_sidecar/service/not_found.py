@@ -5,8 +5,9 @@ ones come at once, that is a flood: they are then answered from one shared listi
 """
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -14,8 +15,9 @@ from ..base.logs import log
 from ..base.tasks import SingleFlight
 from ..base.threads import LISTINGS_AT_ONCE
 from ..catalog.catalog import Catalog
-from ..catalog.lookup import Lookup, Refusal, Version
+from ..catalog.lookup import Lookup, Refusal
 from ..contract.errors import BadRequest, ModelNotFound, ModelShelfError, UpstreamError
+from ..contract.names import Version
 from ..shared.backoff import Backoff, Clock, Failures
 from ..shared.bounded import BoundedDict
 from ..sources.base import RootMissing
@@ -41,10 +43,13 @@ class NotFound:
         self._catalog, self._seconds, self._clock = catalog, seconds, clock
         self._refusals: Failures[tuple[str, Version]] = Failures(_REMEMBERED, clock)
         self._refused_at: deque[float] = deque(maxlen=FLOOD_COUNT)
-        self._turns = {host: asyncio.Semaphore(LISTINGS_AT_ONCE) for host in catalog.hosts}
+        self._turns = defaultdict[str, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(LISTINGS_AT_ONCE)
+        )
         self._folders: BoundedDict[str, _Folder] = BoundedDict(1000)
         self._listings: SingleFlight[str, _Folder] = SingleFlight("a listing of the repository")
-        self._versions: BoundedDict[str, tuple[float, list[int]]] = BoundedDict(1000)  # and until
+        # Until when a model's versions and labels are taken to be these.
+        self._versions: BoundedDict[str, tuple[float, Lookup]] = BoundedDict(1000)
 
     def raise_if_recent(self, name: str, version: Version) -> None:
         self._refusals.raise_if_backing_off((name, version))
@@ -60,7 +65,8 @@ class NotFound:
             try:
                 if not (self._is_flooded and (lookup := await self._rule_out(state, version))):
                     lookup = await look_up()
-                    self._versions[state.name] = self._clock() + self._seconds, lookup.versions
+                    listed = Lookup({}, lookup.versions, lookup.labels)
+                    self._versions[state.name] = self._clock() + self._seconds, listed
             except (ModelNotFound, BadRequest):
                 self._count_refusal()
                 raise
@@ -74,11 +80,14 @@ class NotFound:
         self._refusals.record((name, version), error, Backoff(self._seconds, growth=1))
         return not (self._is_flooded or (earlier and earlier.message == str(error)))
 
-    def clear(self, name: str, versions: Iterable[int]) -> None:
-        """The source has the model, with these versions."""
+    def clear(self, name: str, versions: Iterable[Version]) -> None:
+        """The source has the model, with these versions and labels."""
         self._versions.pop(name, None)
         for version in (None, *versions):
             self._refusals.clear((name, version))
+
+    def clear_all(self, name: str) -> None:
+        self.clear(name, [version for (each, version), _ in self._refusals.items() if each == name])
 
     async def stop(self) -> None:
         await self._listings.cancel()
@@ -100,11 +109,12 @@ class NotFound:
             )
 
     async def _rule_out(self, state: ModelState, version: Version) -> Lookup | None:
-        name, (until, versions) = state.name, self._versions.get(state.name, (0, []))
-        if versions and version not in (None, *versions) and self._clock() < until:
-            choices = ", ".join(map(str, versions[-10:]))
-            message = f"{name!r} has no version {version}: choose one of {choices}"
-            return Lookup({version: Refusal(ModelNotFound(message))}, versions)
+        name, (until, listed) = state.name, self._versions.get(state.name, (0, Lookup({})))
+        known = [*listed.labels, *listed.versions]
+        if known and version not in (None, *known) and self._clock() < until:
+            choices = ", ".join(map(str, known[-10:]))
+            message = f"{name!r} has no version {version!r}: choose one of {choices}"
+            return replace(listed, outcomes={version: Refusal(ModelNotFound(message))})
         if not state.cached and self._catalog.is_in_repository(name) and await self._lacks(name):
             message = f"{name!r} is not among the models: `modelshelf ls --all` lists them"
             return Lookup({version: Refusal(ModelNotFound(message))})

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from ..shared.bounded import BoundedDict
 
+SOONEST = 0.8  # of an interval: two polls of a model are at least so far apart
+
 _RECENTLY_USED = 1000
 _USE_SECONDS = 0.1
 
@@ -20,11 +22,17 @@ class _Wait(NamedTuple):
 class PollQueue:
     """The models on one host."""
 
-    def __init__(self, interval: float) -> None:
-        self._interval = interval
+    def __init__(self, host: str, interval: float) -> None:
+        self.host, self._interval = host, interval
         self._waits: OrderedDict[str, _Wait] = OrderedDict()  # the longest first
         self._used: BoundedDict[str, float] = BoundedDict(_RECENTLY_USED)
         self._favour_used = False
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._waits
+
+    def names(self) -> Iterable[str]:
+        return self._waits.keys()
 
     @property
     def oldest_check(self) -> float | None:
@@ -42,7 +50,12 @@ class PollQueue:
 
     def record_check(self, name: str, now: float) -> None:
         # Jitter keeps machines that started together from asking together.
-        self._waits[name] = _Wait(now, now + self._interval * random.uniform(0.8, 1))
+        self._waits[name] = _Wait(now, now + self._interval * random.uniform(SOONEST, 1))
+        self._waits.move_to_end(name)
+
+    def record_sweep(self, name: str, now: float) -> None:
+        """With no jitter, since the first of many to be due would start the next sweep."""
+        self._waits[name] = _Wait(now, now + self._interval)
         self._waits.move_to_end(name)
 
     def record_use(self, name: str, now: float) -> None:
@@ -72,11 +85,11 @@ class PollQueue:
 class PollSchedule:
     """A queue for each host, so that a stalled host holds up no other's models."""
 
-    def __init__(
-        self, interval: float, hosts: Iterable[str], host_of: Callable[[str], str]
-    ) -> None:
-        self.queues = {host: PollQueue(interval) for host in hosts}
-        self._host_of = host_of
+    def __init__(self, interval: float, host_of: Callable[[str], str]) -> None:
+        self.queues: dict[str, PollQueue] = {}
+        self._interval, self._host_of = interval, host_of
 
     def queue_of(self, name: str) -> PollQueue:
-        return self.queues[self._host_of(name)]
+        if (host := self._host_of(name)) not in self.queues:
+            self.queues[host] = PollQueue(host, self._interval)
+        return self.queues[host]

@@ -3,7 +3,6 @@
 import asyncio
 from functools import partial
 from pathlib import PurePath
-from typing import Literal
 
 from ..base.counters import Counters
 from ..base.events import Events
@@ -12,10 +11,10 @@ from ..base.tasks import Background
 from ..cache.disk_cache import DiskCache
 from ..cache.index import Index
 from ..cache.leases import Leases
-from ..cache.pins import Pin, PinFiles
+from ..cache.notes import NoteFiles, Pin, Registration
 from ..catalog.catalog import Catalog
-from ..catalog.lookup import Version
 from ..contract.errors import ModelNotFound, ModelNotReady, ModelShelfError
+from ..contract.names import EVERY_VERSION, Version
 from ..contract.sizes import Size
 from ..contract.wire import Loaded, Refreshed, TimedLease, Verified
 from ..fetch.fetcher import Fetcher
@@ -23,6 +22,7 @@ from ..fetch.verify.verifier import Verifier
 from ..store.folder import CacheFolder
 from ..store.snapshot import Snapshot, holding
 from ..store.snapshots import LOCK
+from .added import AddedModels, Allowance
 from .lookups import Lookups
 from .maintenance import Maintenance
 from .model_table import ModelTable
@@ -35,6 +35,7 @@ from .schedule import PollSchedule
 from .timing import Timing
 from .trace_recorder import TraceRecorder
 from .updates.poller import Poller, Polling
+from .updates.sweeper import Sweeper
 from .updates.updater import Updater
 
 
@@ -47,6 +48,7 @@ class Shelf:
         timing: Timing,
         trace: TraceRecorder | None = None,
         always_verify_first: bool = False,
+        allowance: Allowance = Allowance(),  # noqa: B008
     ) -> None:
         """Each part is given those that it calls, and so none can call one that is built later."""
         self.folder, self.catalog, self._trace = folder, catalog, trace
@@ -59,23 +61,28 @@ class Shelf:
         index = self.index = Index()
         ask_predictors = partial(UnloadRequests, predictors, index, clock)
         cache = self.cache = DiskCache(folder, index, ask_predictors, counters, timing.cache, clock)
-        self.leases, self._pin_files = Leases(cache, index), PinFiles(cache)
+        self.leases, self._pin_files = Leases(cache, index), NoteFiles(cache, Pin)
         self._pinning = asyncio.Lock()
 
         verifier = Verifier(catalog, index, cache, events, timing.failed_verification)
         fetcher = Fetcher(index, cache, verifier, counters, clock)
         self._verifier, self._fetcher = verifier, fetcher
 
-        self._schedule = PollSchedule(polling.interval, catalog.hosts, catalog.host_of)
+        self._schedule = PollSchedule(polling.interval, catalog.host_of)
         table = self.table = ModelTable(catalog, index, self._schedule, clock)
         lookups = self.lookups = Lookups(catalog, table, predictors, timing)
         models = self.models = Models(
             table, lookups, index, fetcher, verifier, events, timing, always_verify_first
         )
         self._updater = Updater(models, lookups, table, index, counters, clock)
-        self.poller = Poller(self._schedule, table, self._updater, polling, counters, clock)
+        sweeper = Sweeper(catalog, table, self._updater, polling.interval, counters, clock)
+        self.poller = Poller(
+            self._schedule, table, self._updater, sweeper, polling, counters, clock
+        )
         self.reports = Reports(predictors, table, self._record_use, counters)
         self._swap_waiter = SwapWaiter(predictors, self.reports, clock)
+        registrations = NoteFiles(cache, Registration)
+        self._added = AddedModels(allowance, catalog, table, models, registrations, folder.root)
         self.maintenance = Maintenance(
             models,
             table,
@@ -84,6 +91,7 @@ class Shelf:
             cache,
             self.leases,
             self._pin_files,
+            self._added,
             events,
             self.background,
             timing.tidy_seconds,
@@ -92,6 +100,7 @@ class Shelf:
     async def start(self, budget: Size | None) -> None:
         """Takes up what the folder holds, without waiting for any source."""
         recovered = await self.cache.recover()
+        self._added.recover()
         for found in recovered.snapshots:
             self._link_if_still_named(found.record.name, found.record.source)
             if found.unverified:
@@ -129,12 +138,14 @@ class Shelf:
         version: Version = None,
         lease_seconds: float | None = None,
         timeout: float | None = None,
+        is_use: bool = True,
     ) -> Loaded:
         if hit := await self.models.hit(name, version):
             self.counters.disk.hits += 1
         snapshot = hit or await self._miss(name, version, timeout)
         self.cache.protect_briefly(snapshot)
-        self._record_use(name, snapshot)
+        if is_use:
+            self._record_use(name, snapshot)
         loaded: Loaded = {
             "name": name,
             "version": snapshot.version,
@@ -156,12 +167,12 @@ class Shelf:
             raise ModelNotFound("no snapshot has that lock: load the model again")
         return await self.leases.grant(snapshot, seconds)
 
-    async def evict(self, name: str, version: Version | Literal["all"] = "all") -> list[int]:
+    async def evict(self, name: str, version: Version = EVERY_VERSION) -> list[int]:
         if (model := self.table.cached(name)) is None:
             return []
-        if version is None and model.latest:
-            version = model.latest.version
-        chosen = [snapshot for snapshot in model.snapshots if version in ("all", snapshot.version)]
+        if named := model.serving(version):
+            version = named.version
+        chosen = [s for s in model.snapshots if version in (EVERY_VERSION, s.version)]
         return sorted({snapshot.version for snapshot in await self.cache.evict(repr(name), chosen)})
 
     async def refresh(self, name: str, wait: bool = False) -> Refreshed:
@@ -202,6 +213,18 @@ class Shelf:
             self.table.set_pin(state, None)
         await self._pin_files.flush()
         return True
+
+    async def add(self, name: str, uri: str) -> bool:
+        """False if the name had that address already."""
+        if (changed := await self._added.add(name, uri)) and name in self.table.pins:
+            self.maintenance.fetch_lost_pins()
+        return changed
+
+    async def remove(self, name: str) -> bool:
+        """False if no such model was added."""
+        if changed := await self._added.remove(name):
+            await self.unpin(name)
+        return changed
 
     async def _miss(self, name: str, version: Version, timeout: float | None) -> Snapshot:
         began, failures = self._clock(), self.counters.disk.failures

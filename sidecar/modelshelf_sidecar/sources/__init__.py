@@ -1,13 +1,24 @@
 """Places where models live."""
 
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 
 from ..contract.errors import BadRequest
-from ..contract.locations import BucketLocation, HubLocation, LocalLocation, Location, WebLocation
+from ..contract.locations import (
+    BucketLocation,
+    HubLocation,
+    LocalLocation,
+    Location,
+    RegistryLocation,
+    WebLocation,
+)
 from .base import Source
 from .bucket import Bucket
 from .hub.source import HubSource
 from .local import LocalSource
+from .mlflow.registry import Registry
+from .mlflow.source import RegistrySource
 from .objects import ObjectSource
 from .retry import USUAL_RETRIES, Retries
 from .url import UrlSource
@@ -25,6 +36,13 @@ def open_source(location: Location, retries: Retries = USUAL_RETRIES) -> Source:
             return HubSource(location, retries)
         case WebLocation():
             return UrlSource(location, retries)
+        case RegistryLocation():
+            return RegistrySource(_registry(retries), location.follows, location.name)
+
+
+@cache
+def _registry(retries: Retries) -> Registry:
+    return Registry(retries, partial(open_source, retries=retries))
 
 
 @cache
@@ -34,7 +52,7 @@ def _bucket(scheme: str, name: str, endpoint: str | None, retries: Retries) -> B
         from .s3.bucket import S3Bucket
 
         return S3Bucket(name, endpoint, retries)
-    try:
+    with needing_extra(scheme):
         if scheme == "gs":
             from .gcs import GcsBucket
 
@@ -42,6 +60,12 @@ def _bucket(scheme: str, name: str, endpoint: str | None, retries: Retries) -> B
         from .azure.container import AzureContainer
 
         return AzureContainer(name, retries)
+
+
+@contextmanager
+def needing_extra(scheme: str) -> Iterator[None]:
+    try:
+        yield
     except ImportError:
         extra = "gcs" if scheme == "gs" else "azure"
         raise BadRequest(

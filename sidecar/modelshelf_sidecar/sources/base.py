@@ -71,6 +71,8 @@ class Source(ABC):
     """
 
     has_versions = True  # If False, all that it lists is one model, whatever its folders' names.
+    lists_flat = False  # If True, `walk` gives a thousand files a request, whatever their folders.
+    takes_uploads = True  # If False, a version appears whole, and needs no ready file.
 
     @property
     @abstractmethod
@@ -85,6 +87,11 @@ class Source(ABC):
     @property
     def retries(self) -> Retries:
         return USUAL_RETRIES
+
+    @property
+    def latest_is(self) -> str:
+        """What names the latest version here, for messages."""
+        return "LATEST"
 
     @property
     def prefers_few_reads(self) -> bool:
@@ -137,6 +144,14 @@ class Source(ABC):
             return start[:size]
 
         return b"" if file.is_empty else self.retries.run(read)
+
+    def overview(self) -> Iterator[File]:
+        """Of a repository: files below it, of which some change whenever their model does."""
+        return self.walk()
+
+    def as_swept(self, files: list[File]) -> Self:
+        """Of a model that does not list flat: one that starts from its part of an overview."""
+        return self
 
     def usual_choice(self, paths: list[str]) -> list[str]:
         """The files to take when the user has not said which."""

@@ -10,11 +10,12 @@ from urllib.parse import quote
 
 import google.auth
 import requests
-from google.api_core.exceptions import GoogleAPICallError
+from google.api_core.exceptions import GoogleAPICallError, RetryError
 from google.auth.credentials import AnonymousCredentials, Credentials
 from google.auth.exceptions import DefaultCredentialsError, GoogleAuthError, TransportError
 from google.auth.transport.requests import Request
 from google.cloud import storage
+from google.cloud.storage.exceptions import DataCorruption
 
 from ..checksums.hashing import Method
 from ..contract.errors import UpstreamDenied, UpstreamError
@@ -26,17 +27,17 @@ from .http.connections import CONNECT_SECONDS
 from .http.faults import changed, check_span, refusal, silence
 from .retry import Interrupted, Retries
 
-_SCOPES = ["https://www.googleapis.com/auth/devstorage.read_only"]
+_RIGHTS = {"list": "storage.objects.list", "write": "the role Storage Object User"}
 _FIELDS = "items(name,size,generation,crc32c,md5Hash,contentEncoding),prefixes,nextPageToken"
 
 
-class _Session:
-    def __init__(self, emulator: str | None, stall_seconds: float) -> None:
+class Session:
+    def __init__(self, emulator: str | None, scope: str, stall_seconds: float) -> None:
         self.one_try = {"timeout": (CONNECT_SECONDS, stall_seconds), "retry": None}
         self._stall_seconds = stall_seconds
         # For its traces the library would ask about the bucket, which read access does not allow.
         os.environ.setdefault("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
-        self.credentials = _credentials(emulator)
+        self.credentials = _credentials(emulator, scope)
         self.is_anonymous = isinstance(self.credentials, AnonymousCredentials)
         options = {"api_endpoint": emulator} if emulator else None
         self.client = storage.Client(None, self.credentials, client_options=options)
@@ -51,8 +52,10 @@ class _Session:
         return client.Request(url, address, headers, self._stall_seconds)
 
 
-class GcsBucket(SignedIn[_Session]):
+class GcsBucket(SignedIn[Session]):
     """A file's tag is its generation, its CRC32C and its MD5."""
+
+    _scope = "read_only"
 
     def __init__(self, name: str, retries: Retries) -> None:
         emulator = os.environ.get("STORAGE_EMULATOR_HOST", "").strip().rstrip("/")
@@ -69,7 +72,7 @@ class GcsBucket(SignedIn[_Session]):
             {"Accept-Encoding": "gzip"} if not file.is_sized else client.range_header(start, end)
         )
 
-        def request(session: _Session) -> client.Request:
+        def request(session: Session) -> client.Request:
             place = f"b/{self._name}/o/{quote(file.path, safe='')}"
             query = f"alt=media&ifGenerationMatch={generation}"
             url = f"{session.client.api_endpoint}/download/storage/v1/{place}?{query}"
@@ -108,7 +111,7 @@ class GcsBucket(SignedIn[_Session]):
         return crc + md5 if md5 else None
 
     def _page(self, prefix: str, delimiter: str, token: str | None) -> Page:
-        def ask(session: _Session) -> Page:
+        def ask(session: Session) -> Page:
             listing = session.client.list_blobs(
                 self._name,
                 prefix=prefix,
@@ -123,14 +126,14 @@ class GcsBucket(SignedIn[_Session]):
         return self._request("list", prefix, ask)
 
     def _head(self, key: str) -> File | None:
-        def ask(session: _Session) -> File | None:
+        def ask(session: Session) -> File | None:
             blob = session.client.bucket(self._name).get_blob(key, **session.one_try)
             return blob and _file(blob)
 
         return self._request("read", key, ask)
 
-    def _connect(self) -> _Session:
-        return _Session(self._emulator, self.retries.stall_seconds)
+    def _connect(self) -> Session:
+        return Session(self._emulator, self._scope, self.retries.stall_seconds)
 
     @contextmanager
     def _explained(self, verb: str, key: str) -> Iterator[None]:
@@ -139,7 +142,7 @@ class GcsBucket(SignedIn[_Session]):
             yield
         except GoogleAPICallError as error:
             raise self._refusal(verb, key, int(error.code or 500)) from None
-        except (requests.RequestException, TransportError) as error:
+        except (requests.RequestException, TransportError, RetryError, DataCorruption) as error:
             raise silence(what, self.identity, error) from None
         except GoogleAuthError as error:
             if self._access and self._access.is_anonymous:  # The library tries to renew even those.
@@ -152,7 +155,7 @@ class GcsBucket(SignedIn[_Session]):
             raise Interrupted(f"{what}: the answer is not GCS's; check the endpoint") from None
 
     def _refusal(self, verb: str, key: str, status: int) -> UpstreamError:
-        right = "storage.objects.list" if verb == "list" else "storage.objects.get"
+        right = _RIGHTS.get(verb, "storage.objects.get")
         return refusal(
             f"cannot {verb} {self.address(key)}: GCS answered {status}",
             status,
@@ -163,11 +166,12 @@ class GcsBucket(SignedIn[_Session]):
         )
 
 
-def _credentials(emulator: str | None) -> Credentials:
+def _credentials(emulator: str | None, scope: str) -> Credentials:
     named = os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")
     try:
         if named or not emulator:
-            found: Credentials = google.auth.default(_SCOPES)[0]
+            scopes = [f"https://www.googleapis.com/auth/devstorage.{scope}"]
+            found: Credentials = google.auth.default(scopes)[0]
             return found
     except DefaultCredentialsError:
         if named:

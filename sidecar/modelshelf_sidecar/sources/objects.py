@@ -13,6 +13,8 @@ _FOLDER_MARKERS = ("/", "_$folder$")
 
 @dataclass(frozen=True)
 class ObjectSource(RemoteSource):
+    lists_flat = True
+
     bucket: Bucket
     path: str
 

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field, replace
 from email.message import Message
 from urllib.parse import unquote, urlsplit
 
-from urllib3 import make_headers
-
 from .. import formats
 from ..contract.digest import digest
 from ..contract.errors import InvalidModel, UpstreamError
@@ -106,8 +104,7 @@ class UrlSource(RemoteSource):
 
     @property
     def _request(self) -> client.Request:
-        login = unquote(self.location.login).encode().decode("latin-1")
-        basic = make_headers(basic_auth=login if ":" in login else login and f"{login}:")
+        basic = client.basic_auth(unquote(self.location.login))
         return client.Request(self.location.url, str(self), basic, self.retries.stall_seconds)
 
     def _probe(self) -> File:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from ..base import threads
 from ..base.tasks import for_each, in_steps
 from ..cache.index import CachedModel
+from ..catalog.lookup import Held, Refusal
 from ..contract.errors import BadRequest, ChecksumMismatch, ModelNotFound, ModelShelfError
 from ..contract.wire import ModelPage, ModelStatus, Problem, SnapshotStatus, State, problem
 from ..service.shelf import Shelf
@@ -59,12 +60,12 @@ class ModelStatuses:
             state = "fetching"
         elif error and error["code"] != ModelNotFound.code:
             state = "failed"
-        return {
+        status: ModelStatus = {
             "name": name,
             "state": state,
             "pinned": name in self._table.pins,
             "latest": model.latest.version if model.latest else None,
-            "held_below": check.held_below if check else None,
+            "held_below": None,
             "versions": sorted({*(check.versions if check else ()), *model.current}),
             "format": shown.format if shown else None,
             "bytes": shown.size if shown else None,
@@ -77,6 +78,9 @@ class ModelStatuses:
             "last_error": error or self._shelf.reports.first_failure(name),
             "last_checked": check.at if check else None,
         }
+        if record and model.labels:
+            status["labels"] = record.labels()
+        return _with_hold(status, check.held if check else None)
 
     def error(self, name: str) -> Problem | None:
         return self._own_error(name) or self._shelf.reports.first_failure(name)
@@ -124,7 +128,9 @@ class ModelStatuses:
     async def _status_at_source(self, name: str) -> ModelStatus:
         try:
             lookup = await self._shelf.lookups.preview(name)
-            revision = lookup.revision(None)
+            found = lookup.outcomes[None]
+            has_no_latest = isinstance(found, Refusal) and found.is_deletion and lookup.versions
+            revision = None if has_no_latest else lookup.revision(None)
         except (ModelNotFound, BadRequest):
             raise
         except ModelShelfError as error:
@@ -134,11 +140,10 @@ class ModelStatuses:
             return status
         status = self.status(name)
         status["versions"], status["last_checked"] = lookup.versions, time.time()
-        status["held_below"] = lookup.held_below
-        if status["latest"] is None:
+        if revision and status["latest"] is None:
             status["latest"], status["format"] = revision.version, revision.format
             status["bytes"] = revision.size
-        return status
+        return _with_hold(status, lookup.held)
 
     def _own_error(self, name: str) -> Problem | None:
         state, model = self._table.get(name), self._table.cached(name)
@@ -158,3 +163,12 @@ class ModelStatuses:
             "held_by": list(self._shelf.index.holders(snapshot)),
             "checking": snapshot.checking,
         }
+
+
+def _with_hold(status: ModelStatus, held: Held | None) -> ModelStatus:
+    if held:
+        status["held_below"], status["held_by"] = held
+    else:
+        status["held_below"] = None
+        status.pop("held_by", None)
+    return status

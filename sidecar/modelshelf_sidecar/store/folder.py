@@ -22,7 +22,7 @@ _OUR_NAMES = {
     "blobs": re.compile(_ID),
     "snapshots": re.compile(_ID),
     "staging": re.compile(_ID),
-    "holds": re.compile(rf"pin\.{_ID}|lease\.[0-9a-f]+\.{_ID}\.\d+"),
+    "holds": re.compile(rf"(pin|source)\.{_ID}|lease\.[0-9a-f]+\.{_ID}\.\d+"),
 }
 _IGNORED = {"lost+found", ".DS_Store"}
 

@@ -11,7 +11,7 @@ from .digests import DIGESTS
 from .folder import CacheFolder, is_id
 from .leftovers import Leftover, discard
 from .record import FILES, RECORD, Record, decode_record, this_boot
-from .snapshots import LOCK, Mark, is_locked
+from .snapshots import LABEL_MARK, LOCK, Mark, is_locked
 from .unfinished import Unfinished, clear_staging, find_blobs
 
 _MARKS = frozenset(Mark)
@@ -21,7 +21,7 @@ class Found(NamedTuple):
     folder: Path
     record: Record
     record_bytes: int
-    marks: frozenset[Mark] = frozenset()
+    marks: frozenset[str] = frozenset()
     used_ns: int = 0
     published_ns: int = 0
     damaged: bool = False
@@ -85,7 +85,8 @@ def _find(cache: CacheFolder, name: str, blobs: _Blobs) -> Found | None:
         return None
     known = cache.snapshots / name, record, len(content)
     try:
-        marks = _MARKS.intersection(names := os.listdir(folder))
+        names = os.listdir(folder)
+        marks = frozenset(n for n in names if n in _MARKS or n.startswith(LABEL_MARK))
         used_ns = os.stat(f"{folder}/{LOCK}").st_mtime_ns
         _check(folder, record, marks, blobs)
     except (FileNotFoundError, NotADirectoryError, _Damaged) as error:
@@ -95,7 +96,7 @@ def _find(cache: CacheFolder, name: str, blobs: _Blobs) -> Found | None:
     return Found(*known, marks, used_ns, published_ns, unverified=unverified)
 
 
-def _check(folder: str, record: Record, marks: frozenset[Mark], blobs: _Blobs) -> None:
+def _check(folder: str, record: Record, marks: frozenset[str], blobs: _Blobs) -> None:
     if Mark.DAMAGED in marks:
         raise _Damaged("it was found to be damaged")
     # Within one boot the page cache has what the disk has not, and a live holder proves as much.

@@ -23,18 +23,19 @@ class Mark(StrEnum):
     LATEST = "latest"  # it answers for "latest"
     DAMAGED = "damaged"  # it is kept only for those that hold it
 
-    def is_on(self, folder: Path) -> bool:
-        return (folder / self).exists()
 
-    def move(self, old: Path | None, new: Path | None) -> None:
-        """From one snapshot to another in one step, so that a crash leaves just one with it."""
-        with suppress(FileNotFoundError):  # A folder that someone has deleted needs no mark.
-            if old and new and self.is_on(old):
-                os.rename(old / self, new / self)
-            elif new:
-                (new / self).touch(0o444)
-            elif old:
-                os.unlink(old / self)
+LABEL_MARK = "label."  # With a label after it, it is one more mark: it answers for that label.
+
+
+def move_mark(mark: str, old: Path | None, new: Path | None) -> None:
+    """From one snapshot to another in one step, so that a crash leaves just one with it."""
+    with suppress(FileNotFoundError):  # A folder that someone has deleted needs no mark.
+        if old and new and (old / mark).exists():
+            os.rename(old / mark, new / mark)
+        elif new:
+            (new / mark).touch(0o444)
+        elif old:
+            os.unlink(old / mark)
 
 
 def publish(

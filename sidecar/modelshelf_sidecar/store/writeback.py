@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from ..base import threads
@@ -27,6 +28,12 @@ class Writeback:
         self._used_ns[folder] = time.time_ns()
         self._jobs.start("stamp", self._stamp_all)
 
+    def stamp_like(self, folder: Path, other: Path) -> None:
+        with suppress(OSError):  # The order is only a hint.
+            used_ns = self._used_ns.get(other) or (other / snapshots.LOCK).stat().st_mtime_ns
+            self._used_ns[folder] = used_ns + 1
+            self._jobs.start("stamp", self._stamp_all)
+
     def forget(self, folder: Path) -> None:
         """A later snapshot may get the same folder, and must not be marked as flushed too soon."""
         self._unflushed.pop(folder, None)
@@ -42,7 +49,7 @@ class Writeback:
             del self._unflushed[folder]
             try:
                 await threads.FLUSH.run(snapshots.flush, folder)
-                snapshots.Mark.FLUSHED.move(None, self._flushing)
+                snapshots.move_mark(snapshots.Mark.FLUSHED, None, self._flushing)
             except OSError as error:
                 if self._flushing:
                     log.warning("cannot flush %s, so a reboot will drop it: %s", folder, error)

@@ -55,6 +55,7 @@ def make_server(service: Service, guard: Guard | None, started: asyncio.Event) -
 
 def _handler(service: Service, route: Route) -> Handler:
     body_type, query_type = route.takes("body"), route.takes("query")
+    no_query = query_type and query_type()  # Converting an empty one would slow every hit.
     decode = msgspec.json.Decoder(body_type).decode
     streams, media_type = (kind := route.takes("return")) is EventStream, MEDIA_TYPES.get(kind)
     headers = {"Content-Type": media_type or "", **(page.HEADERS if kind is Html else {})}
@@ -69,7 +70,10 @@ def _handler(service: Service, route: Route) -> Handler:
                 body = await read_body(request, route.max_body)
                 arguments["body"] = decode(body.removeprefix(BOM_UTF8).decode().strip() or "{}")
             if query_type:
-                arguments["query"] = msgspec.convert(dict(request.query), query_type, strict=False)
+                given = dict(request.query) if request.query_string else None
+                arguments["query"] = (
+                    msgspec.convert(given, query_type, strict=False) if given else no_query
+                )
         except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
             raise BadRequest(
                 f"the request is not valid: {error!s:.200}; /openapi.json has its JSON form"

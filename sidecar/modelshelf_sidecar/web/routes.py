@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from ..base.events import Event
 from ..contract import wire
 from ..contract.errors import ModelNotReady
-from ..contract.names import parse_name, parse_version
+from ..contract.names import Version, parse_name, parse_version
 from ..service.shelf import Shelf
 from ..status import totals
 from ..status.metrics import Metrics
@@ -32,7 +32,6 @@ MEDIA_TYPES: dict[object, str] = {
     Exposition: "text/plain; version=0.0.4; charset=utf-8",
     Html: "text/html; charset=utf-8",
 }
-Version = int | str | None
 LeaseSeconds = Annotated[float, Meta(gt=0, le=MAX_SECONDS)]
 
 
@@ -58,6 +57,10 @@ class VerifyBody(Empty):
     name: str | None = None
 
 
+class SourceBody(Empty):
+    uri: str
+
+
 class RenewBody(Empty):
     lease_seconds: LeaseSeconds
 
@@ -71,6 +74,10 @@ class PageQuery(Struct):
     brief: bool = False
     after: str = ""
     limit: Annotated[int, Meta(ge=1, le=MAX_PAGE)] = MAX_PAGE
+
+
+class LoadQuery(Struct):
+    update: bool = False  # not in the body, where earlier releases would refuse it
 
 
 class ModelQuery(Struct):
@@ -142,10 +149,12 @@ def route(
 
 
 @route("POST", "/v1/models/{name}/load")
-async def load(service: Service, name: str, body: LoadBody) -> wire.Loaded:
-    """Gives the path of a model's files, fetching them first if need be."""
+async def load(service: Service, name: str, body: LoadBody, query: LoadQuery) -> wire.Loaded:
+    """Gives the path of a model's files, fetching them first if need be. An `update` is no use."""
     version = parse_version(body.version)
-    return await service.shelf.load(name, version, body.lease_seconds, body.timeout)
+    return await service.shelf.load(
+        name, version, body.lease_seconds, body.timeout, not query.update
+    )
 
 
 @route("POST", "/v1/models/{name}/evict")
@@ -172,6 +181,18 @@ async def pin(service: Service, name: str, body: Empty) -> wire.Pinned:
 async def unpin(service: Service, name: str) -> wire.Pinned:
     """Ends a pin, if there is one."""
     return {"name": name, "pinned": False, "changed": await service.shelf.unpin(name)}
+
+
+@route("PUT", "/v1/models/{name}/source")
+async def add(service: Service, name: str, body: SourceBody) -> wire.Added:
+    """Lets the name lead to an address under an --allow-source prefix, also after a restart."""
+    return {"name": name, "added": True, "changed": await service.shelf.add(name, body.uri)}
+
+
+@route("DELETE", "/v1/models/{name}/source")
+async def remove(service: Service, name: str) -> wire.Added:
+    """Removes a model that was added, with its pin and its cached files."""
+    return {"name": name, "added": False, "changed": await service.shelf.remove(name)}
 
 
 @route("POST", "/v1/verify")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from ...base import logs
 from ...base.counters import Counters
 from ...contract.errors import BadRequest, CacheFull, ModelNotFound, error_for
-from ...contract.wire import Outdated, Problem, Report, Served, Serving
+from ...contract.wire import Outdated, Problem, Report, Served, Serving, asked_in
 from ...store.snapshot import Snapshot
 from ..model_table import ModelTable
 from .registry import LastReport, Predictors, PredictorState
@@ -46,26 +46,16 @@ class Reports:
                 new.outdated.add(name)
                 revision = self._wanted_revision(entry)
                 outdated.append({"name": name, "asked": entry["asked"], "revision": revision})
+                if label := entry.get("label"):
+                    outdated[-1]["label"] = label
         self._predictors.store(state, new)
         for entry in failed:
             self._log_failure(state, entry)
         return outdated
 
     def serving(self, name: str) -> list[Serving]:
-        return [
-            {
-                "id": report.summary["id"],
-                "host": report.summary["host"],
-                "pid": report.summary["pid"],
-                "asked": entry["asked"],
-                "version": entry["version"],
-                "revision": entry["revision"],
-                "loading": entry["loading"],
-                "error": None if self._is_error_past(entry) else entry["error"],
-            }
-            for report in self._predictors.reports()
-            for entry in report.models.get(name, ())
-        ]
+        reports = self._predictors.reports()
+        return [self._serving(r, entry) for r in reports for entry in r.models.get(name, ())]
 
     def first_failure(self, name: str) -> Problem | None:
         """Why some predictor cannot load what the sidecar has for it."""
@@ -87,7 +77,7 @@ class Reports:
         }
 
     def is_outdated(self, entry: Served) -> bool:
-        wanted = self._table.serving(entry["name"], entry["asked"])
+        wanted = self._table.serving(entry["name"], asked_in(entry))
         return entry["revision"] is not None and not (wanted and _is_loaded_from(entry, wanted))
 
     def failure(self, entry: Served) -> Problem | None:
@@ -98,6 +88,21 @@ class Reports:
         if not (failed["revision"] or entry["revision"]):  # a miss that we ourselves refused
             return None
         return {"code": failed["code"], "message": entry["error"] or ""}
+
+    def _serving(self, report: LastReport, entry: Served) -> Serving:
+        serving: Serving = {
+            "id": report.summary["id"],
+            "host": report.summary["host"],
+            "pid": report.summary["pid"],
+            "asked": entry["asked"],
+            "version": entry["version"],
+            "revision": entry["revision"],
+            "loading": entry["loading"],
+            "error": None if self._is_error_past(entry) else entry["error"],
+        }
+        if label := entry.get("label"):
+            serving["label"] = label
+        return serving
 
     def _count(self, report: Report) -> None:
         memory = self._counters.memory
@@ -121,7 +126,7 @@ class Reports:
         logs.event("failure", entry["name"], message, code=failed["code"])
 
     def _wanted_revision(self, entry: Served) -> str | None:
-        wanted = self._table.serving(entry["name"], entry["asked"])
+        wanted = self._table.serving(entry["name"], asked_in(entry))
         return wanted.revision if wanted else None
 
     def _is_error_past(self, entry: Served) -> bool:
@@ -136,8 +141,12 @@ class Reports:
 
 
 def _was_used(entry: Served, earlier: list[Served]) -> bool:
-    hits_before = next((e["hits"] for e in earlier if e["asked"] == entry["asked"]), 0)
-    return entry["busy"] or entry["hits"] != hits_before
+    """An update is no use, though it holds the old model and gives the new one a new count."""
+    same = (
+        e for e in earlier if (asked_in(e), e["revision"]) == (asked_in(entry), entry["revision"])
+    )
+    hits_before = next((e["hits"] for e in same), 0)
+    return (entry["busy"] and not entry["loading"]) or entry["hits"] != hits_before
 
 
 def _has_new_failure(entry: Served, earlier: list[Served]) -> bool:

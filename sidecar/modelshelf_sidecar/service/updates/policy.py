@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ...catalog.lookup import Outcome, Refusal, Version
+from ...catalog.lookup import Outcome, Refusal
 from ...catalog.revision import Revision
+from ...contract.names import Version
 from ...store.snapshot import Snapshot
 from ..model_state import Change
 
@@ -57,9 +58,9 @@ def changes(
 
 
 def versions_to_look_up(serving: Serving, seen_before: Mapping[Version, Change]) -> set[Version]:
-    """Also the one that the last poll saw as the latest, in case a newer one has passed it."""
-    latest = seen_before.get(None)
-    return {*serving, latest.version} if latest else {*serving}
+    """Also those that the last poll saw the labels name, in case newer ones have passed them."""
+    seen = (change.version for change in seen_before.values() if change.version is not None)
+    return {*serving, *seen}
 
 
 def _poll_steps(
@@ -71,8 +72,8 @@ def _poll_steps(
     for step in after_refresh(serving, found):
         if step.action is Action.KEEP or _is_same(before.get(step.version), now[step.version]):
             yield step
-        elif step.version is None and (passed := _previous_latest(serving[None], before, found)):
-            yield Step(None, Action.ADOPT, passed)
+        elif passed := _named_before(serving[step.version], before.get(step.version), step, found):
+            yield Step(step.version, Action.ADOPT, passed)
         else:
             yield step._replace(action=Action.WAIT)
 
@@ -81,12 +82,14 @@ def _action(version: Version, serving: Serving, found: Found) -> Action:
     snapshot, outcome = serving[version], found[version]
     if _serves(snapshot, outcome):
         return Action.KEEP
-    if version is not None and _stays_as_latest(snapshot, serving, found):
+    if isinstance(version, int) and _stays_for_a_label(snapshot, serving, found):
         return Action.WAIT
     if isinstance(outcome, Revision):
         return Action.ADOPT
     if version is None or snapshot is None:
         return Action.WAIT
+    if isinstance(version, str):
+        return Action.WITHDRAW if outcome.is_deletion else Action.WAIT
     # A cached copy outlasts a flawed upload, but a local model may be that very upload.
     is_lost = outcome.is_deletion or snapshot.path == outcome.local_path
     return Action.WITHDRAW if is_lost else Action.WAIT
@@ -100,11 +103,12 @@ def _serves(snapshot: Snapshot | None, outcome: Outcome) -> bool:
     return snapshot is not None and isinstance(outcome, Revision) and outcome.is_in(snapshot)
 
 
-def _stays_as_latest(snapshot: Snapshot | None, serving: Serving, found: Found) -> bool:
-    """The cached latest stays until another takes its place, or the whole model is gone."""
-    if not snapshot or snapshot is not serving.get(None) or not snapshot.folder:
+def _stays_for_a_label(snapshot: Snapshot | None, serving: Serving, found: Found) -> bool:
+    """What is cached for a label or the latest stays until that moves, or is gone itself."""
+    if not snapshot or not snapshot.folder:
         return False
-    return not (isinstance(latest := found[None], Refusal) and latest.is_deletion)
+    named = (found[v] for v in serving if serving[v] is snapshot and not isinstance(v, int))
+    return any(not (isinstance(outcome, Refusal) and outcome.is_deletion) for outcome in named)
 
 
 def _change(snapshot: Snapshot | None, outcome: Outcome) -> Change:
@@ -115,16 +119,16 @@ def _change(snapshot: Snapshot | None, outcome: Outcome) -> Change:
     return Change(outcome.digest if is_same_version else outcome.own_digest, outcome.version)
 
 
-def _previous_latest(
-    old: Snapshot | None, before: Mapping[Version, Change], found: Found
+def _named_before(
+    old: Snapshot | None, change: Change | None, step: Step, found: Found
 ) -> Revision | None:
-    """What the last poll saw as the latest, if it is unchanged and a newer one has come since.
+    """What the last poll saw a label or the latest name, if it is unchanged and now passed.
 
-    Where versions come faster than polls, no latest would otherwise ever be seen twice.
+    Where versions come faster than polls, none would otherwise ever be seen twice.
     """
-    if not (old and (change := before.get(None))):
+    if not (old and change) or change.version is None:
         return None
-    passed, newest = found[change.version], found[None]
+    passed, newest = found[change.version], step.outcome
     if not (isinstance(passed, Revision) and isinstance(newest, Revision)):
         return None
     is_on_the_way = old.version < passed.version < newest.version

@@ -13,6 +13,7 @@ from ...shared.backoff import Clock
 from ...sources.tally import tallied
 from ..model_table import ModelTable
 from ..schedule import PollQueue, PollSchedule
+from .sweeper import Sweeper
 from .updater import Updater
 
 _POLLS_AT_ONCE = LISTINGS_AT_ONCE // 2  # for each host, so that misses have the rest
@@ -29,6 +30,7 @@ class Poller:
         schedule: PollSchedule,
         table: ModelTable,
         updater: Updater,
+        sweeper: Sweeper,
         polling: Polling,
         counters: Counters,
         clock: Clock,
@@ -38,7 +40,7 @@ class Poller:
         self._polling, self._counters, self._clock = polling, counters, clock
         self._polls: SingleFlight[str, None] = SingleFlight("a poll")
         self._checked_before: dict[str, float] = {}  # for the models whose poll is running
-        self._next_turn = 0.0
+        self._sweeper, self._next_turn = sweeper, 0.0
 
     @property
     def oldest_check(self) -> float | None:
@@ -48,11 +50,22 @@ class Poller:
         return min(known) - self._clock() + time.time() if known else None
 
     def start(self, background: Background) -> None:
-        for queue in self._schedule.queues.values() if self.is_on else ():
-            background.start("polling", partial(self._keep_polling, queue))
+        if self.is_on:
+            background.start("finding hosts to poll", partial(self._poll_each_host, background))
 
     async def stop(self) -> None:
         await self._polls.cancel()
+
+    async def _poll_each_host(self, background: Background) -> None:
+        """A model that is added at run time may be on a new one."""
+        polled: set[str] = set()
+        while True:
+            for host in self._schedule.queues.keys() - polled:
+                polled.add(host)
+                background.start(
+                    "polling", partial(self._keep_polling, self._schedule.queues[host])
+                )
+            await asyncio.sleep(self._polling.interval / 2)
 
     async def _keep_polling(self, queue: PollQueue) -> None:
         slots = asyncio.Semaphore(_POLLS_AT_ONCE)
@@ -60,12 +73,20 @@ class Poller:
             await asyncio.sleep(queue.seconds_to_next(self._clock()))
             await slots.acquire()
             await asyncio.sleep(self._next_turn - self._clock())
-            if name := self._take_next(queue):
+            if requests := await self._sweep_if_due(queue):
+                self._book(requests)
+                slots.release()
+            elif name := self._take_next(queue):
                 await asyncio.sleep(self._book(1))  # Another host's poll may have come first.
                 task = self._polls.start(name, partial(self._poll, queue, name))
                 task.add_done_callback(lambda _: slots.release())
             else:
                 slots.release()
+
+    async def _sweep_if_due(self, queue: PollQueue) -> int:
+        if queue.seconds_to_next(self._clock()) > 0:
+            return 0
+        return await self._sweeper.sweep_if_cheaper(queue, self._checked_before.__contains__)
 
     def _take_next(self, queue: PollQueue) -> str | None:
         if (name := queue.next(now := self._clock())) is None:

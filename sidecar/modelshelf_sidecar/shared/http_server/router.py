@@ -19,20 +19,27 @@ class Router(Generic[T]):
     def __init__(self, if_unknown: str) -> None:
         self._if_unknown = if_unknown
         self._paths: dict[re.Pattern[str], dict[str, T]] = {}
+        self._shared: set[re.Pattern[str]] = set()
 
-    def add(self, methods: Iterable[str], path: str, target: T) -> None:
-        """`path` is a pattern for the whole path, still escaped. The first that matches wins."""
+    def add(self, methods: Iterable[str], path: str, target: T, is_shared: bool = False) -> None:
+        """`path` is a pattern for the whole path, still escaped. The first that matches wins.
+
+        One that `is_shared` leaves requests with other methods to the later ones.
+        """
         self._paths.setdefault(re.compile(path), {}).update(dict.fromkeys(methods, target))
+        if is_shared:
+            self._shared.add(re.compile(path))
 
     def find(self, request: web.BaseRequest) -> tuple[T, dict[str, str]]:
         """The route's target, and the pattern's named groups. Raises aiohttp's 404 or 405."""
         path = request.rel_url.raw_path
         for pattern, targets in self._paths.items():
             if found := pattern.fullmatch(path):
-                if request.method not in targets:
+                if request.method in targets:
+                    return targets[request.method], found.groupdict()
+                if pattern not in self._shared:
                     text = f"use {' or '.join(targets)} here"
                     raise web.HTTPMethodNotAllowed(request.method, targets, text=text)
-                return targets[request.method], found.groupdict()
         raise web.HTTPNotFound(text=self._if_unknown)
 
 

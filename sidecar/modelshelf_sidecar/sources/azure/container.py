@@ -108,13 +108,14 @@ class AzureContainer(SignedIn[Session]):
         anonymous = self._access and self._access.is_anonymous
         # Without credentials, a private container looks as if it did not exist.
         hidden = anonymous and code in ("ResourceNotFound", "PublicAccessNotPermitted")
+        may, role = ("write", "Contributor") if verb == "write" else ("read and list", "Reader")
         return refusal(
             f"cannot {verb} {self.address(key)}: Azure answered {status} {code:.64}".rstrip(),
             403 if hidden else status,
             "no Azure credentials were found, so set AZURE_STORAGE_KEY or run `az login`"
             if anonymous
-            else "check that the key or SAS token is current and may read and list, "
-            "or that the identity has the role Storage Blob Data Reader",
+            else f"check that the key or SAS token is current and may {may}, "
+            f"or that the identity has the role Storage Blob Data {role}",
             "check the container's name, and that the blob is not in the archive tier",
         )
 

@@ -13,6 +13,8 @@ from typing import NamedTuple
 from urllib.parse import urljoin, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
+from urllib3 import make_headers
+
 from ...contract.errors import UpstreamError
 from ...contract.locations import escaped, origin_of
 from ...shared.bounded import BoundedDict
@@ -38,6 +40,7 @@ class Request(NamedTuple):
     address: str  # for messages
     credentials: Mapping[str, str]  # headers that go to the url's own origin alone
     stall_seconds: float
+    tls: ssl.SSLContext | None = None  # for that origin too, in place of the usual one
 
 
 class Reached(NamedTuple):
@@ -76,6 +79,11 @@ def get(request: Request, headers: Mapping[str, str], shortcut: bool = False) ->
 
 def range_header(start: int, end: int) -> dict[str, str]:
     return {"Range": f"bytes={start}-{end - 1}"}
+
+
+def basic_auth(login: str) -> dict[str, str]:
+    pair = login if ":" in login else login and f"{login}:"
+    return make_headers(basic_auth=pair.encode().decode("latin-1"))
 
 
 def piece_size(file_size: int) -> int:
@@ -118,9 +126,11 @@ def _ask(request: Request, url: str, headers: Mapping[str, str]) -> Iterator[Ans
     if (wait := _quiet_until.get(limited, 0) - time.monotonic()) > _LONGEST_WAIT:
         raise _limited(request, origin, wait)
     time.sleep(max(wait, 0))
-    own = request.credentials if origin == origin_of(request.url) else {}
+    own, tls = (
+        (request.credentials, request.tls) if origin == origin_of(request.url) else ({}, None)
+    )
     target = f"{parts.path or '/'}?{parts.query}".removesuffix("?")
-    with _connections(origin, request.stall_seconds).get(target, {**headers, **own}) as answer:
+    with _connections(origin, request.stall_seconds, tls).get(target, {**headers, **own}) as answer:
         if answer.status in (429, 503) and (rest := min(_rest(answer), _LONGEST_QUIET)):
             _quiet_until[limited] = max(time.monotonic() + rest, _quiet_until.get(limited, 0))
             if wait > _LONGEST_WAIT / TRIES:  # Else all the tries together would wait far longer.
@@ -154,23 +164,27 @@ def _redirected(request: Request, url: str, answer: Answer) -> str:
 
 
 @lru_cache(256)
-def _connections(origin: str, stall_seconds: float) -> Connections:
+def _connections(origin: str, stall_seconds: float, tls: ssl.SSLContext | None) -> Connections:
     proxy = proxy_for(origin)
     if (proxy or "").lower().startswith("socks"):
         raise UpstreamError(f"the proxy for {origin} is a SOCKS proxy: give an HTTP one, or none")
     secure = origin.startswith("https") or (proxy or "").startswith("https")
     try:
-        return Connections(origin, _tls() if secure else None, proxy, stall_seconds)
+        return Connections(origin, (tls or _usual_tls()) if secure else None, proxy, stall_seconds)
     except ValueError:
         raise NoAnswer("its host or its proxy is no valid address") from None
 
 
 @cache
-def _tls() -> ssl.SSLContext:
-    """The system's CAs or SSL_CERT_FILE, and the bundle that the clouds' own libraries read."""
+def _usual_tls() -> ssl.SSLContext:
+    return new_tls_context()
+
+
+def new_tls_context(bundle: str | None = None) -> ssl.SSLContext:
+    """The system's CAs or SSL_CERT_FILE, and the bundle or else the one that `requests` reads."""
     context = ssl.create_default_context()
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # As lenient as curl is.
-    bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
+    bundle = bundle or os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
     if bundle and bundle != ssl.get_default_verify_paths().cafile:
         try:
             context.load_verify_locations(

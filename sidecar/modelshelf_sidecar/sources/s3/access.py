@@ -100,7 +100,9 @@ def configured_region() -> str | None:
     return os.environ.get("AWS_REGION") or _session().get_config_variable("region")
 
 
-def connect(bucket: str, endpoint: str | None, region: str | None, retries: Retries) -> S3Session:
+def connect(
+    bucket: str, endpoint: str | None, region: str | None, retries: Retries, upload_tries: int = 0
+) -> S3Session:
     """Reads the settings and credentials anew. Without any, requests go unsigned."""
     session = _session()
     credentials = _credentials(session)
@@ -108,9 +110,14 @@ def connect(bucket: str, endpoint: str | None, region: str | None, retries: Retr
     if not custom_endpoint(endpoint):
         # Left on "auto", boto signs URLs for the global host, which newer regions do not answer.
         options["s3"] = {"addressing_style": "virtual", **(session.get_config_variable("s3") or {})}
+    if upload_tries:
+        # Without TLS boto would hash each file again to sign it. SHA256SUMS vouches for the files,
+        # and is signed itself.
+        own = options.get("s3") or session.get_config_variable("s3") or {}
+        options["s3"] = {"payload_signing_enabled": False, **own}
     config = Config(
         signature_version="s3v4" if credentials else UNSIGNED,
-        retries={"total_max_attempts": 1},
+        retries={"total_max_attempts": upload_tries or 1},
         connect_timeout=CONNECT_SECONDS,
         read_timeout=retries.stall_seconds,
         max_pool_connections=CONNECTIONS,

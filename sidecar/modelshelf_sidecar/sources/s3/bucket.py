@@ -1,4 +1,4 @@
-"""The three S3 requests that we make, and what their failures mean."""
+"""The three S3 requests that a sidecar makes, and what the failures of any mean."""
 
 import re
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -26,6 +26,11 @@ T = TypeVar("T")
 
 _ERROR_CODE = re.compile(rb"<Code>(\w{1,64})</Code>")
 _BAD_CREDENTIALS = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired", "InvalidTokenId"}
+# Any other is one that boto makes to get credentials.
+_OPERATIONS = {"ListObjectsV2", "HeadObject", "PutObject", "DeleteObject", "UploadPart"} | {
+    f"{step}MultipartUpload" for step in ("Create", "Complete", "Abort")
+}
+_RIGHTS = {"list": "s3:ListBucket", "write": "s3:PutObject"}
 _NETWORK_FAULTS = (
     botocore.exceptions.ConnectionError,
     botocore.exceptions.HTTPClientError,
@@ -175,7 +180,7 @@ class S3Bucket(SignedIn[S3Session]):
         except botocore.exceptions.ClientError as error:
             status = error.response["ResponseMetadata"]["HTTPStatusCode"]
             code = error.response.get("Error", {}).get("Code", "")
-            if error.operation_name not in ("ListObjectsV2", "HeadObject"):
+            if error.operation_name not in _OPERATIONS:
                 raise UpstreamDenied(f"cannot get AWS credentials: {error}") from None
             raise self._refusal(verb, key, status, code) from None
         except _NETWORK_FAULTS as error:
@@ -191,7 +196,7 @@ class S3Bucket(SignedIn[S3Session]):
         what = f"cannot {verb} {self.address(key)}: S3 answered {status} {code:.64}".rstrip()
         if code in ("SignatureDoesNotMatch", "InvalidAccessKeyId"):
             return UpstreamDenied(f"{what}; check the access key and its secret")
-        right = "s3:ListBucket" if verb == "list" else "s3:GetObject"
+        right = _RIGHTS.get(verb, "s3:GetObject")
         return refusal(
             what,
             403 if code in _BAD_CREDENTIALS else 408 if code == "RequestTimeout" else status,

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import filterfalse, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,7 +17,7 @@ from ...checksums.declared import is_list_of_sums
 from ...contract.errors import InvalidModel, ModelNotFound, ModelShelfError
 from ...contract.names import version_number
 from ...model_settings.files import ModelFiles
-from ...sources.base import File
+from ...sources.base import File, Source
 from .report import Finding, ModelFound, VersionFound, finding
 
 # Gives a version's format, and what keeps it from loading: an error, or a text for what the
@@ -28,7 +29,9 @@ MAX_VERSIONS = 20  # the highest, and the one that LATEST names
 _POINTER_BYTES = range(120, 200)
 _WEIGHTS = re.compile(r".*(\.bin|\.pb|\.data-\d+-of-\d+)")
 _PACKED = re.compile(r".*\.(tar(\.\w+)?|tgz|zip|mar|7z|rar)", re.I)
-_ONLY_FOR_PEOPLE = re.compile(r"\..*|(readme|licen[cs]e|notice|changelog)\b.*|.*\.md", re.I)
+is_only_for_people = re.compile(
+    r"\..*|(readme|licen[cs]e|notice|changelog)\b.*|.*\.md", re.I
+).fullmatch
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,9 @@ class Examiner:
             wanted = layout.versions if named is None else [named]
         except InvalidModel as error:
             found, wanted = [error], []
+        except ModelNotFound as error:  # None has been promoted, which may well be meant.
+            found, wanted = [str(error)], []
+        found += _flaws_of_markers(layout)
         versions: list[VersionFound] = []
         sound: dict[int, Revision] = {}
         verdicts: dict[int, ModelShelfError | str | None] = {}
@@ -99,7 +105,7 @@ class Examiner:
                 yield error
         yield from _misplaced(latest, self.name_depth)
         beside = (path for path in sorted(latest.paths) if not path.startswith(latest.inside))
-        shared = [p for p in beside if not (_ONLY_FOR_PEOPLE.fullmatch(p) or is_list_of_sums(p))]
+        shared = [p for p in beside if not (is_only_for_people(p) or is_list_of_sums(p))]
         shared = list(filterfalse(formats.is_settings_file, shared))  # It is meant to be shared.
         if shared:
             yield (
@@ -111,8 +117,21 @@ class Examiner:
                 f"folders like {min(dotted)!r} are not versions, and are never served: "
                 "name them with a whole number (7, 007, v7) or a date (2025-06-01)"
             )
-        if layout.held_below:
-            yield f"LATEST holds it below version {layout.held_below}: delete that file to move on"
+        if held := layout.held:
+            yield f"{held.by} holds it below version {held.below}: promote that one to move on"
+
+
+def _flaws_of_markers(layout: Layout) -> Iterator[InvalidModel | str]:
+    for label in layout.labels[:MAX_VERSIONS]:
+        try:
+            layout.candidates(label)
+        except InvalidModel as error:
+            yield error
+    if unfinished := sorted({*layout.numbers_taken} - {*layout.versions}):
+        yield (
+            f"a publisher has not finished the version {_some(list(map(str, unfinished)))}, "
+            "which is never served: if none is at work, delete that folder"
+        )
 
 
 def _described(revision: Revision) -> VersionFound:
@@ -129,13 +148,14 @@ def _own_files(revision: Revision) -> dict[str, File]:
     return {f.path.removeprefix(inside): f for f in revision.files if f.path.startswith(inside)}
 
 
+def files_among(root: Source, files: dict[str, File], beside: ModelFiles | None) -> ModelFiles:
+    return ModelFiles(
+        frozenset(files), lambda path, size: root.read_start(files[path], size), beside
+    )
+
+
 def _model_files(revision: Revision) -> ModelFiles:
-    def among(files: dict[str, File], beside: ModelFiles | None) -> ModelFiles:
-        def read_start(path: str, length: int) -> bytes:
-            return b"" if files[path].is_empty else revision.root.read_start(files[path], length)
-
-        return ModelFiles(frozenset(files), read_start, beside)
-
+    among = partial(files_among, revision.root)
     shared = {file.path: file for file in revision.files if "/" not in file.path}
     return among(_own_files(revision), among(shared, None) if revision.inside else None)
 
@@ -172,7 +192,7 @@ def _is_pointer(revision: Revision, file: File) -> bool:
 
 def _misplaced(revision: Revision, name_depth: int) -> Iterator[InvalidModel | str]:
     """Weights or whole models that lie where nothing looks for them."""
-    paths = [p for p in sorted(revision.own_paths) if not _ONLY_FOR_PEOPLE.fullmatch(p)]
+    paths = [p for p in sorted(revision.own_paths) if not is_only_for_people(p)]
     own, source = [path for path in paths if "/" not in path], revision.source
     too_high = (
         f"the address is one level too high: give --models {source}, or --name-depth "

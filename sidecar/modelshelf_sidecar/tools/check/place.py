@@ -41,7 +41,7 @@ def diagnose(
     }
     examiner = Examiner(ready_file, selection, name_depth, vet)
     try:
-        if _is_one_model(source):
+        if is_one_model(source):
             _examine_one(source, examiner, report)
         elif selection:
             raise BadRequest(f"{source} is a repository, and patterns are for one model in it")
@@ -63,7 +63,7 @@ def _sample(source: Source) -> list[File | Folder]:
     return list(islice(source.entries(), _SAMPLE))
 
 
-def _is_one_model(source: Source) -> bool:
+def is_one_model(source: Source) -> bool:
     try:
         sample = _sample(source)
     except UpstreamDenied:  # It may be one file, which needs no listing.
@@ -88,11 +88,11 @@ def _is_numbered(folder: str) -> bool:
 
 
 def _examine_one(source: Source, examiner: Examiner, report: Report) -> None:
-    name = _last_part(source)
+    name = last_part(source)
     model, findings = examiner.examine(name, layout := find_at(source))
     report["holds"], report["models"], report["findings"] = "one model", [model], findings
     folder = source.parent() if source.has_versions and layout.is_one_file else source
-    above, name = folder.parent(), _last_part(folder)
+    above, name = folder.parent(), last_part(folder)
     is_version = version_number(name) is not None and not layout.has_version_folders
     if is_version and above.key != folder.key:
         report["findings"].append(
@@ -137,7 +137,7 @@ def _nearest(source: Source) -> str:
             if (above := source.parent()).key == source.key:
                 break
             if names := sorted(name for kind in split(_sample(above)) for name in kind):
-                if (last := _last_part(source)) in names:
+                if (last := last_part(source)) in names:
                     break
                 by_case = {name.lower(): name for name in names}
                 if close := difflib.get_close_matches(last.lower(), by_case, n=1):
@@ -147,5 +147,5 @@ def _nearest(source: Source) -> str:
     return ""
 
 
-def _last_part(source: Source) -> str:
+def last_part(source: Source) -> str:
     return str(source).partition("?")[0].rstrip("/").rpartition("/")[2]

@@ -1,0 +1,1 @@
+"""MLflow's model registry, over its REST API."""
