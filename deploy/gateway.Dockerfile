@@ -10,7 +10,7 @@ FROM base AS build
 ARG EXTRAS=onnx,sklearn,xgboost,torch,transformers
 ARG PIP_EXTRA_INDEX_URL
 COPY . /source
-RUN python -m venv /opt/modelshelf && pip install --no-cache-dir "/source[gateway${EXTRAS:+,$EXTRAS}]"
+RUN python -m venv /opt/modelshelf && pip install --no-cache-dir "/source[gateway,grpc${EXTRAS:+,$EXTRAS}]"
 
 # examples/service.py, for compose.yaml.
 FROM build AS example

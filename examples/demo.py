@@ -1,8 +1,7 @@
-"""Torch models in a bucket, served from room for some, with a live page. See scripts/demo."""
+"""Models of mixed kinds in a bucket, behind a gateway with room for some. See scripts/demo."""
 
 import argparse
-import hashlib
-import io
+import json
 import math
 import os
 import random
@@ -12,61 +11,81 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
+import warnings
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import boto3
+import joblib
+import numpy
 import torch
+from sklearn.ensemble import RandomForestRegressor
+from xgboost import XGBRegressor
 
-from modelshelf import Predictor, runtimes
+import modelshelf
 
 CUSTOMERS = """acme bolt coda dune echo fern gale hive iris jade kite lark
                mesa nova opal pine quay reef sage tide""".split()  # noqa: SIM905
 FIRST_REQUESTS = "acme bolt acme coda dune echo bolt acme".split()  # noqa: SIM905
-DISK, MEMORY = "84MiB", "20MiB"
+MODELS, DISK, MEMORY = "s3://demo/models", "30MiB", "24MiB"
+BODY = json.dumps({"instances": [[1, 2, 3, 4]]})
 
 
-def network(width):
-    layers = torch.nn.Linear(16, width), torch.nn.Linear(width, 1024), torch.nn.Linear(1024, 1)
-    return torch.nn.Sequential(*layers, torch.nn.Sigmoid())
+def save_forest(folder, rows):
+    forest = RandomForestRegressor(40).fit(rows, rows.sum(axis=1))
+    joblib.dump(forest, folder / "model.joblib")
 
 
-def load(path):
-    width = int((path / "width").read_text())
-    return runtimes.load(path, module=lambda: network(width))
+def save_booster(folder, rows):
+    booster = XGBRegressor(n_estimators=200, n_jobs=1).fit(rows, rows.sum(axis=1))
+    booster.save_model(folder / "model.ubj")
 
 
-def upload(s3, customer, version, is_damaged=False):
-    """Models have 3 to 7 MiB."""
-    width = 256 * (3 + CUSTOMERS.index(customer) * 3 % 5)
-    torch.save(network(width).state_dict(), weights := io.BytesIO())
-    sums = f"{hashlib.sha256(weights.getvalue()).hexdigest()}  model.pt"
-    content = weights.getvalue() + b"!" * is_damaged
-    for name, body in ("SHA256SUMS", sums), ("width", str(width)), ("model.pt", content):
-        s3.put_object(Bucket="demo", Key=f"models/{customer}/{version}/{name}", Body=body)
+def save_network(folder, rows):
+    layers = torch.nn.Linear(4, 512), torch.nn.Linear(512, 1024), torch.nn.Linear(1024, 1)
+    with warnings.catch_warnings(action="ignore"):
+        network = torch.jit.trace(torch.nn.Sequential(*layers), torch.tensor(rows).float())
+        network.save(folder / "model.pt")
 
 
-def show_first_requests(predictor):
-    print(f"{'model':6} {'score':6} {'from':7} in memory")
-    before = predictor.stats()
+KINDS = {"scikit-learn": save_forest, "XGBoost": save_booster, "torch": save_network}
+
+
+def kind_of(customer):
+    return list(KINDS)[CUSTOMERS.index(customer) % len(KINDS)]
+
+
+def publish(customer):
+    with tempfile.TemporaryDirectory() as folder:
+        KINDS[kind_of(customer)](Path(folder), numpy.random.uniform(0, 5, (600, 4)))
+        modelshelf.publish(folder, f"{MODELS}/{customer}")
+
+
+def predict(url, customer):
+    target = f"{url}/v1/models/{customer}:predict"
+    with urllib.request.urlopen(target, BODY.encode()) as answer:
+        return numpy.ravel(json.load(answer)["predictions"])[0]
+
+
+def show_first_requests(url):
+    print(f"{'model':6} {'library':13} {'answer':>6} {'time':>9}")
     for customer in FIRST_REQUESTS:
-        score = predictor.predict(customer, [1.0] * 16).item()
-        after = predictor.stats()
-        tier = "bucket" if after["misses"] > before["misses"] else "disk"
-        if after["predictor"]["hits"] > before["predictor"]["hits"]:
-            tier = "memory"
-        loaded = " ".join(sorted(model["name"] for model in after["loaded"]))
-        print(f"{customer:6} {score:<6.3f} {tier:7} {loaded}")
-        before = after
+        began = time.perf_counter()
+        answer = predict(url, customer)
+        took = (time.perf_counter() - began) * 1000
+        print(f"{customer:6} {kind_of(customer):13} {answer:6.2f} {took:6.0f} ms")
 
 
-def send_traffic(predictor, s3, seconds):
+def send_traffic(url, s3, seconds):
     """Some customers are far busier than others. One has a broken upload, and one a new version."""
-    upload(s3, "bolt", 2, is_damaged=True)
-    upload(s3, "acme", 2)
+    for key, content in ("2/model.ubj", b"half a file"), ("LATEST", b"2"):
+        s3.put_object(Bucket="demo", Key=f"models/bolt/{key}", Body=content)
+    publish("acme")
     weights = [rank**-1.8 for rank in range(1, len(CUSTOMERS) + 1)]
     end = time.monotonic() + seconds
     while time.monotonic() < end:
-        predictor.predict(random.choices(CUSTOMERS, weights)[0], [1.0] * 16)
+        predict(url, random.choices(CUSTOMERS, weights)[0])
         time.sleep(0.02)
 
 
@@ -107,26 +126,28 @@ def main(seconds):
         use_only(endpoint)
         s3 = boto3.client("s3")
         s3.create_bucket(Bucket="demo")
-        torch.manual_seed(0)
         for customer in CUSTOMERS:
-            upload(s3, customer, 1)
-        print(f"{len(CUSTOMERS)} torch models are in s3://demo/models.")
-        print(f"The budget is {DISK} on disk, and {MEMORY} in memory.\n")
-        flags = "--models=s3://demo/models", f"--disk-budget={DISK}", "--refresh-interval=3s"
+            publish(customer)
+        print(f"{len(CUSTOMERS)} models of {', '.join(KINDS)} are in {MODELS}.")
+        print(f"A gateway serves them, with budgets of {DISK} on disk and {MEMORY} in memory.\n")
+        flags = (
+            f"--models={MODELS}",
+            f"--disk-budget={DISK}",
+            f"--memory-budget={MEMORY}",
+            "--refresh-interval=3s",
+            "--trust-code",
+        )
         with (
             tempfile.TemporaryDirectory() as cache,
             server(
-                "modelshelf", "serve", *flags, f"--cache-dir={cache}", "--listen=127.0.0.1:"
+                "modelshelf", "gateway", *flags, f"--cache-dir={cache}", "--listen=127.0.0.1:"
             ) as url,
-            Predictor(sidecar=url, memory_budget=MEMORY, loader=load) as predictor,
         ):
-            show_first_requests(predictor)
-            subprocess.run(
-                [sys.executable, "-m", "modelshelf", "pin", "gale", "--sidecar", url], check=True
-            )
+            show_first_requests(url)
             until = "until Ctrl-C" if seconds == math.inf else f"for {seconds:g} s (see --seconds)"
-            print(f"\nMore requests follow {until}. Watch them at {url}/", flush=True)
-            send_traffic(predictor, s3, seconds)
+            print(f"\nTry one yourself:\n  curl {url}/v1/models/gale:predict -d '{BODY}'")
+            print(f"\nMore requests follow {until}. Watch them at {url}/ui", flush=True)
+            send_traffic(url, s3, seconds)
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ install_mlserver() {
   install_apart mlserver mlserver{,-sklearn,-lightgbm}==1.7.1 uvloop==0.21.0 \
     opentelemetry-instrumentation-{fastapi,grpc}==0.65b0 \
     opentelemetry-{sdk,exporter-otlp-proto-grpc}==1.44.0 \
-    $(grep -oE '^(scikit-learn|lightgbm|pandas|xgboost-cpu)==[0-9.]+' scripts/requirements-dev.txt)
+    $(grep -ohE '^(scikit-learn|lightgbm|pandas|xgboost-cpu)==[0-9.]+' scripts/requirements-{demo,dev}.txt)
   .tools/mlserver/bin/pip install --quiet --no-deps mlserver-xgboost==1.7.1 # It would bring CUDA.
 }
 

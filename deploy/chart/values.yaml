@@ -2,6 +2,8 @@
 models: ""
 # Models that a pod has before it is ready.
 preload: []
+# A gateway stays unready until they serve or, if there are none, until the source answers.
+requirePreload: true
 # Other keys of the sidecar's config file, such as name_depth, ready_file or model.
 settings: {}
 
@@ -37,6 +39,8 @@ predictor:
   # Such as MODELSHELF_TRUST_CODE or MODELSHELF_MAX_BATCH_SIZE.
   env: {}
   port: 8080
+  # For Open Inference over gRPC. 0 turns it off.
+  grpcPort: 8081
   readinessPath: /v2/health/ready
   # A Secret with the key `token`, which callers must send. Without it the chart makes one.
   tokenSecret: ""
@@ -66,6 +70,8 @@ fleet:
 monitoring:
   # For the Prometheus Operator.
   podMonitor: false
+  # It scrapes the gateway too, with the token. Turn that off for a predictor of your own.
+  gateway: true
   # These two cover all releases, so turn them on in one: a PrometheusRule with the alerts,
   rules: false
   # and a ConfigMap with the Grafana dashboard, labelled grafana_dashboard.

@@ -45,6 +45,13 @@ def serving(model: LocalModel, job: Callable[..., T], *arguments: Any) -> T:
         raise failure from error
 
 
+def serving_timed(
+    model: LocalModel, job: Callable[..., T], *arguments: Any
+) -> tuple[T, float, list[int]]:
+    """Also gives the job's turn. All processes of a machine share the monotonic clock."""
+    return serving(model, job, *arguments), model.turn.began, model.turn.batch_sizes
+
+
 def answer_in_json(model: LocalModel, request: Request) -> Any:
     signature, payload = model.description.signature, request.payload
     call = _call(model, request.method, request.parameters)

@@ -112,10 +112,11 @@ async def _serve(
         started.set()
         on_start()
         if catalog.repository:
-            log.info("serving the models in %s", catalog.repository.key)
+            log.info("serving the models in %s", catalog.repository)
         log.info("listening on %s, with %s in %s", address, format_size(budget), folder.root)
 
-        shelf.background.start("preloading", partial(_warm_up, service, settings.preload))
+        warm_up = partial(_warm_up, service, settings.preload, settings.require_preload)
+        shelf.background.start("preloading", warm_up)
         shelf.background.start("sampling the page's history", page.history.keep_sampling)
         if embedded is not None and isinstance(address, UnixAddress):
             _when_unused(folder.root, stopping)
@@ -140,14 +141,18 @@ def _open_catalog(settings: Settings, source_at: Callable[[Location], Source]) -
     )
 
 
-async def _warm_up(service: Service, preload: tuple[str, ...]) -> None:
-    def get_ready() -> None:
-        service.ready = True
+async def _warm_up(service: Service, preload: tuple[str, ...], is_required: bool) -> None:
+    def say(obstacle: str | None = None) -> None:
+        service.why_not_ready = obstacle
 
+    if is_required:
+        await service.shelf.maintenance.require(preload, on_obstacle=say)
+        say()
+        return
     try:  # A source's outage must not keep us from serving what is cached.
-        await service.shelf.maintenance.preload(preload, on_outage=get_ready)
+        await service.shelf.maintenance.preload(preload, on_outage=say)
     finally:
-        get_ready()
+        say()
 
 
 async def _when_unreachable(address: UnixAddress, stopping: asyncio.Event) -> None:

@@ -21,7 +21,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 @pytest.mark.long
 @pytest.mark.heavy
-def test_the_demo_shows_each_tier_and_ends_with_a_page_that_has_traffic():
+def test_the_demo_ends_with_a_line_to_try_and_a_page_that_has_traffic():
     command = [sys.executable, EXAMPLES / "demo.py"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as demo:
         lines = []
@@ -29,12 +29,19 @@ def test_the_demo_shows_each_tier_and_ends_with_a_page_that_has_traffic():
             lines.append(line.split())
             if "Watch" in line:
                 break
-        client, children = Client(lines[-1][-1]), psutil.Process(demo.pid).children()
-        until(lambda: client.stats()["memory_hits"] > 20)
+        page, children = lines[-1][-1], psutil.Process(demo.pid).children()
+        tried = subprocess.check_output(" ".join(lines[-3]), shell=True)
+
+        def rows():
+            with urllib.request.urlopen(f"{page}/v1/overview?sort=requests") as answer:
+                return json.load(answer)["table"]["rows"]
+
+        until(lambda: rows()[0]["serves"] == "2" and rows()[1]["error"], seconds=60)
+        assert rows()[1]["why_not_newest"].endswith("cannot be loaded; 1 serves")
         demo.terminate()
 
-    assert [line[2] for line in lines[4:7]] == ["bucket", "bucket", "memory"]
-    assert "disk" in [line[2] for line in lines[7:12]]
+    assert {line[1] for line in lines[4:12]} == {"scikit-learn", "XGBoost", "torch"}
+    assert json.loads(tried)["predictions"] == [pytest.approx(10, abs=2)]
     assert demo.returncode == 0
     assert not any(child.is_running() for child in children)
 

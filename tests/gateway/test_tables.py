@@ -24,7 +24,7 @@ def cases(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def served(cases, tmp_path_factory):
-    flags = "--models", cases[0], "--trust-code"
+    flags = "--models", cases[0], "--trust-code", "--grpc-listen", "127.0.0.1:0"
     gateway = Gateway(flags, tmp_path_factory.mktemp("gateway") / "cache")
     yield gateway.start()
     gateway.kill()
@@ -48,6 +48,7 @@ def shuffled(case, draw):
 def ways_to_ask(served, case, draw):
     """Each is a function from a method to the answer."""
     from support import requests as form
+    from support.grpc_client import GrpcClient
 
     frame, name = shuffled(case, draw), case.name
 
@@ -70,6 +71,14 @@ def ways_to_ask(served, case, draw):
 
         return ask
 
+    def over_grpc(is_raw):
+        def ask(method):
+            tensors, outputs = form.as_tensors(frame, nulls=False), [method] * bool(method)
+            with GrpcClient(served.grpc_address) as client:
+                return client.infer(name, tensors, outputs, is_raw)[method or "output-0"]
+
+        return ask
+
     predict, invoke = f"/v1/models/{name}:predict", f"/invocations/{name}"
     ways = {
         "records": posting(predict, "predictions", {"instances": form.as_records(frame)}),
@@ -83,6 +92,8 @@ def ways_to_ask(served, case, draw):
         "pd": inferring(form.as_tensors(frame, shape=[1]), content_type="pd"),
         "binary": inferring(form.as_tensors(frame), is_binary=True),
     }
+    if all(None not in tensor["data"] for tensor in form.as_tensors(frame, nulls=False)):
+        ways |= {"gRPC, typed": over_grpc(is_raw=False), "gRPC, raw": over_grpc(is_raw=True)}
     if all(kind.kind in "fib" for kind in case.frame.dtypes):
         rows = [[None if v is None else float(v) for v in row] for row in form.as_lists(case.frame)]
         tensor = {"name": "input", "datatype": "FP64", "shape": case.frame.shape, "data": rows}

@@ -32,7 +32,9 @@ class Fleet:
     def join(self):
         number, flags = len(self.replicas), ("--name-depth", "2", "--refresh-interval", "0")
         flags += "--models", self._bucket.uri, "--disk-budget", "10MiB", *LOADER
-        self.replicas.append(self._start(*flags, host=f"127.0.1.{number + 1}", port=8080))
+        host = f"127.0.1.{number + 1}"
+        flags += "--grpc-listen", f"{host}:8081"
+        self.replicas.append(self._start(*flags, host=host, port=8080))
         name = f"shelf-{number}.shelf-replicas.default.svc.cluster.local"
         self.dns.addresses[name] = self.replicas[-1].host
 
@@ -123,6 +125,22 @@ def test_replicas_join_and_leave_with_no_failed_request(fleet, background):
     print(f"FIGURE {len(moved)} of {len(NAMES)} moved; {answered.total()} requests as two left")
     assert set(moved) == {newcomer}
     assert len(NAMES) / 8 < len(moved) < len(NAMES) / 2.5
+
+
+def test_grpc_goes_by_the_name_in_its_metadata(fleet):
+    from support.grpc_client import GrpcClient
+
+    tensor = {"name": "x", "shape": [1], "datatype": "FP32", "data": [0]}
+
+    def replicas(name, metadata):
+        return {
+            client.infer(name, [tensor], metadata=metadata)["output-0"].item() for _ in range(20)
+        }
+
+    with fleet.proxy(), GrpcClient("127.0.0.1:8001") as client:
+        by_name = [replicas("", [("mm-vmodel-id", name)]) for name in NAMES[:20]]
+        assert ({len(each) for each in by_name}, len(set().union(*by_name))) == ({1}, 3)
+        assert len(replicas(NAMES[0], [])) > 1
 
 
 def test_a_busy_model_spills_to_a_second_replica(fleet, inner_bucket, tmp_path, background):

@@ -59,6 +59,19 @@ def test_kserves_client_on_twenty_models_through_a_swap(gateway, bucket, pytestc
     assert subprocess.check_output(command, text=True).split() == ["True"] * 5
 
 
+@pytest.mark.parametrize("client", ["triton", "kserve"])
+def test_their_grpc_clients(gateway, bucket, pytestconfig, client):
+    bucket.put({"t/echo/w": "echo", "t/add/1/w": "1", "t/add/2/w": "2", "t/add/LABELS/old": "1"})
+    flags = "--name-depth", "2", "--grpc-listen", "127.0.0.1:0"
+    served = gateway("--models", bucket.uri, *flags, *LOADER)
+    python = Path(getattr(pytestconfig.option, client), "bin/python")
+
+    command = [python, PROGRAMS / f"{client}_grpc_client.py", served.grpc_address]
+    said = subprocess.check_output(command, text=True)
+
+    assert ("NOT_FOUND" in said, "t/none" in said) == (True, True)
+
+
 def test_triton_behind_it(gateway, bucket, triton):
     bucket.put(triton.model("m", 1, 5))
     runtime = f"Triton={triton.address}, folder={triton.folder},max-models=2,call_timeout=1m"

@@ -1,11 +1,13 @@
 """The same folders and requests under a real MLServer and under the gateway."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 
 from support.gateway import Gateway
-from support.helpers import write
+from support.helpers import free_port, write
 from support.mlserver import mlserver
 from support.sidecar import ask
 
@@ -20,6 +22,10 @@ IMPLEMENTATIONS = {
     "xgboost": "mlserver_xgboost.XGBoostModel",
     "lightgbm": "mlserver_lightgbm.LightGBMModel",
 }
+PAGE = (Path(__file__).parents[2] / "docs/from-mlserver.md").read_text()
+# The page's command, with a free port.
+GRPC = re.search(r"modelshelf gateway --models \S+ --trust-code (.*):8081", PAGE)[1].split()
+GRPC[-1] += ":0"
 NAMES = ["pipeline", "probabilities", "xgboost", "lightgbm"]
 
 
@@ -70,14 +76,17 @@ def models(tmp_path_factory):
 def both(models, pytestconfig, tmp_path_factory):
     """Sends one request to MLServer and to the gateway."""
     scratch = tmp_path_factory.mktemp("mlserver")
-    gateway = Gateway(("--models", models[0], "--trust-code"), scratch / "cache").start()
+    gateway = Gateway(("--models", models[0], "--trust-code", *GRPC), scratch / "cache").start()
+    their_grpc = free_port()
 
     def post(name, request):
         target, headers = f"/v2/models/{name}/infer", {"Content-Type": "application/json"}
         return [ask(port, "POST", target, request, headers) for port in (theirs, gateway.port)]
 
     try:
-        with mlserver(pytestconfig.option.mlserver, models[0], scratch, workers=0) as (theirs, _):
+        home = pytestconfig.option.mlserver
+        with mlserver(home, models[0], scratch, workers=0, grpc_port=their_grpc) as (theirs, _):
+            post.grpc_addresses = f"127.0.0.1:{their_grpc}", gateway.grpc_address
             yield post
     finally:
         gateway.kill()
@@ -106,6 +115,22 @@ def test_the_values_are_equal_and_only_a_name_and_a_dimension_differ(both, model
         )
         for their, our in zip(theirs.values(), ours.values(), strict=True):
             assert_same(our.reshape(len(our), -1), their)  # It gives [N, 1] for [N].
+
+
+@pytest.mark.parametrize("is_raw", [False, True])
+@pytest.mark.parametrize("name", NAMES)
+def test_the_same_over_grpc(both, models, name, is_raw):
+    from support.grpc_client import GrpcClient
+    from support.requests import assert_same
+
+    request, answers = request_for(name, models[1][name], "predict"), []
+    for address in both.grpc_addresses:
+        with GrpcClient(address) as client:
+            options = {"parameters": request.get("parameters", {}), "is_raw": is_raw}
+            answers.append(client.infer(name, request["inputs"], ["predict"], **options)["predict"])
+
+    theirs, ours = answers
+    assert_same(ours.reshape(len(ours), -1), theirs)
 
 
 def test_where_mlserver_fails_or_answers_wrongly(both, models):

@@ -4,9 +4,11 @@ import os
 import re
 import shutil
 from contextlib import closing
+from urllib.parse import urljoin
 
 import pytest
 
+from support.gateway import LOADER
 from support.helpers import KiB, MiB, content, until, write
 from support.sidecar import OFTEN
 
@@ -44,8 +46,9 @@ def page(browser):
         page.on("dialog", lambda dialog: errors.append(dialog.message))
         page.on("console", lambda said: "Security Policy" in said.text and errors.append(said.text))
         yield page
-        asked = {(method, url.partition("?")[0]) for method, url in requests}
-        assert asked == {("GET", page.url), ("GET", f"{page.url}v1/overview")}
+        asked = {(method, re.split("[?#]", url)[0]) for method, url in requests}
+        own = page.url.partition("#")[0]
+        assert asked == {("GET", own), ("GET", urljoin(own, "v1/overview"))}
     assert not errors
 
 
@@ -59,6 +62,8 @@ def test_it_shows_what_the_cache_does(page, expect, serve, bucket, relay, attach
     sidecar = serve("--models", bucket.uri, "--disk-budget", "40MiB", *OFTEN)
     page.goto(sidecar.url)
     expect(page.locator("#rows")).to_have_text("No model has been asked for yet.")
+    expect(page.locator("#health")).to_contain_text("Ask for one")
+    assert page.locator("main .good").count() == 0
 
     predictor = attach(sidecar, memory_budget="8MiB", size_of=lambda _: 2 * MiB)
     for _ in range(7):
@@ -70,7 +75,7 @@ def test_it_shows_what_the_cache_does(page, expect, serve, bucket, relay, attach
     fetch = background(sidecar.path, "slow")
 
     expect(names(page)).to_have_text(["cut", "slow", "used", "kept", "idle"])
-    states = ["Failed", "Being fetched", "In use loaded", "Pinned", "Idle"]
+    states = ["Failed", "Being fetched", "In use", "Pinned", "Idle"]
     expect(page.locator("#rows td:nth-child(2)")).to_have_text(states)
     expect(page.locator("#rows td.problem")).to_have_text(sidecar.error("cut")["message"])
     expect(page.locator("#shelf > div")).to_have_text(["used", "kept", "idle", ""])
@@ -81,21 +86,28 @@ def test_it_shows_what_the_cache_does(page, expect, serve, bucket, relay, attach
     expect(page.locator("#fetches")).to_contain_text(
         re.compile(r"slow, version 1[\d.]+ MiB of 30.0")
     )
-    expect(page.locator("#hit-rate")).to_have_text("75%of 8 requests")
+    expect(page.locator("#hit-rate")).to_have_text("85.7%in memory, of 7 requests")
+    expect(page.locator("#on-disk")).to_have_text("75% needed no download")
+    expect(page.locator("#health")).to_have_text("1 model has a problem: cut.")
     expect(page.locator("#failed")).to_have_text("1 request failed")
     expect(page.locator("#miss-chart rect").first).to_be_visible()
     expect(page.locator("#events")).to_contain_text("fetched 'kept' version 1 for a pin")
-    expect(page.locator("#verdict")).to_contain_text("Large enough")
+    expect(page.locator("#verdict")).to_contain_text("Too early to tell")
 
     gate.open()
     fetch.result()
     bucket.put({"more/w": content(1, 5 * MiB)})
     for name in "more", "idle":
         sidecar.path(name)
-    expect(page.locator("#verdict")).to_contain_text("Too small: 1 fetch brought back")
+    expect(page.locator("#verdict")).to_contain_text("had to fetch an evicted model again")
 
     sidecar.stop()
-    expect(page.get_by_role("status")).to_contain_text("No answer")
+    expect(page.get_by_role("status")).to_have_text(re.compile(r"No answer since [\d:]+: trying"))
+    page.locator("#pause").click()
+    page.locator("#last").scroll_into_view_if_needed()
+    expect(page.get_by_role("status")).to_have_text(re.compile(r"No answer since [\d:]+: paused"))
+    expect(page.get_by_role("status")).to_be_in_viewport()
+    page.locator("#pause").click()
     sidecar.start()
     expect(page.get_by_role("status")).to_have_text("Live")
 
@@ -135,12 +147,12 @@ def test_with_the_token_and_by_keyboard_alone(page, expect, serve, tmp_path):
     expect(names(page)).to_have_text(["zz"])
     page.keyboard.press("ArrowLeft")
     expect(page.locator("#range")).to_have_text("1 to 25 of 31")
-    for key in "Tab", "Tab", "Tab", "Enter":
+    for key in *["Tab"] * 10, "Enter":  # past the table, its six headings, First and Previous
         page.keyboard.press(key)
     expect(page.locator("#range")).to_have_text("26 to 31 of 31")
     expect(page.locator("#next")).to_be_focused()
     page.locator("#pause").press("Space")
-    expect(page.get_by_role("status")).to_have_text("Paused")
+    expect(page.get_by_role("status")).to_contain_text("Paused at")
 
 
 CONTRAST = """() => {
@@ -173,6 +185,8 @@ def test_light_dark_and_narrow(page, expect, sidecar, bucket):
             assert (ground > 0.5, least_contrast >= 4.5) == (is_light, True), least_contrast
     page.set_viewport_size({"width": 360, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") == 360
+    edges = "cells => cells.map((cell) => cell.getBoundingClientRect().right)"
+    assert max(page.locator("#rows td").evaluate_all(edges)) <= 360
 
 
 def test_its_size_does_not_grow_with_twenty_thousand_models(page, expect, serve, tmp_path):
@@ -186,5 +200,31 @@ def test_its_size_does_not_grow_with_twenty_thousand_models(page, expect, serve,
     expect(page.locator("#range")).to_have_text("1 to 25 of 20,000")
     assert page.locator("*").count() < 600
     assert int(sidecar.ask("GET", "/v1/overview").headers["Content-Length"]) < 10 * KiB
+    page.locator("#last").click()
+    expect(page.locator("#range")).to_have_text("19,976 to 20,000 of 20,000")
     page.get_by_role("searchbox").fill("m19999")
     expect(names(page)).to_have_text(["m19999"])
+    page.reload()
+    expect(page.get_by_role("searchbox")).to_have_value("m19999")
+    expect(names(page)).to_have_text(["m19999"])
+
+
+def test_on_the_gateway_under_its_token(page, expect, gateway, bucket, tmp_path):
+    long = 175000000012345678
+    bucket.put({f"busy/{long}/w": "echo".ljust(1_048_570), "bad/1/w": "fail", "calm/1/w": "echo"})
+    token = write(tmp_path, {"token": "s3cret"}) / "token"
+    served = gateway("--models", bucket.uri, "--token-file", token, *LOADER)
+    for name in "calm", "bad", "busy", "busy", "busy":
+        served.post(f"/predictions/{name}", "1", {"Authorization": "Bearer s3cret"})
+    page.goto(f"http://127.0.0.1:{served.port}/ui")
+    expect(page.locator("#token")).to_be_focused()
+    page.keyboard.type("s3cret\n")
+
+    expect(names(page)).to_have_text(["bad", "busy", "calm"])
+    expect(page.locator("#rows td.problem")).to_contain_text("ZeroDivisionError")
+    expect(page.locator("#health")).to_contain_text("The slowest lately: busy")
+    page.get_by_role("button", name="Requests").click()
+    page.reload()
+    first = page.locator("#rows tr:first-child td")
+    expect(first).to_have_text(["busy", "In use", str(long), "1.0 MiB", "3", "0", re.compile("ms")])
+    expect(page.locator("#rows td.facts").first).to_contain_text("(worker ")

@@ -90,11 +90,31 @@ def test_the_charts_pod(credentials, inner_bucket, images, tmp_path):
         assert b"modelshelf_hits_total" in ask(9077, "GET", "/metrics", host=POD_IP).json
         assert b"<title>" in ask(8077, "GET", "/").json  # as through `kubectl port-forward`
 
-        sidecar.process.kill()
+        assert accepts(8081)
+
+        [inside] = psutil.Process(sidecar.process.pid).children()
+        inside.kill()
         assert predict(pod, "m7", rows.tolist()) == expected
-        pod.start("modelshelf")
+        assert ask(8080, "GET", "/v2/health/ready", host=POD_IP).status == 200
         assert predict(pod, "m1", rows.tolist()) == expected
+        assert sidecar.process.poll() is None  # So to Kubernetes, no container has restarted.
         assert pod.terminate() == {"predictor": 0, "modelshelf": 0}
+
+
+def test_a_rollout_with_wrong_credentials_stops(credentials, inner_bucket, images, tmp_path):
+    inner_bucket.put({"m/model.onnx": "onnx"})
+    credentials["stringData"]["AWS_SECRET_ACCESS_KEY"] = "wrong"
+    pod = from_the_chart(credentials, inner_bucket, images, tmp_path / "pod")
+
+    def probe():
+        return accepts(8080) and ask(8080, "GET", "/v2/health/ready", host=POD_IP).json
+
+    try:
+        for name in "modelshelf", "predictor":
+            pod.start(name)
+        until(lambda: "source denies access" in str(probe()), seconds=60)
+    finally:
+        pod.__exit__()
 
 
 def test_the_example_for_triton(credentials, inner_bucket, images, builder, pytestconfig, tmp_path):

@@ -3,12 +3,14 @@
 import json
 import re
 import subprocess
+import time
 from urllib.parse import urlencode
 
 import pytest
 import yaml
 
 from modelshelf import InvalidModel
+from support.gateway import LOADER
 from support.helpers import MiB, accepts, content, free_port, until, write
 from support.kubernetes import DEPLOY
 from support.relay import Answer
@@ -20,8 +22,11 @@ DASHBOARD = json.loads((FILES / "grafana.json").read_text())
 
 
 class Prometheus:
-    def __init__(self, folder, target):
-        job = {"job_name": "pods", "static_configs": [{"targets": [f"127.0.0.1:{target}"]}]}
+    def __init__(self, folder, *ports):
+        job = {
+            "job_name": "pods",
+            "static_configs": [{"targets": [f"127.0.0.1:{port}" for port in ports]}],
+        }
         config = {"global": {"scrape_interval": "200ms", "evaluation_interval": "200ms"}}
         config |= {"scrape_configs": [job], "rule_files": [str(FILES / "alerts.yaml")]}
         write(folder, {"prometheus.yml": yaml.safe_dump(config)})
@@ -49,22 +54,24 @@ class Prometheus:
 
 
 @pytest.fixture
-def watched(serve, bucket, tmp_path):
+def watched(serve, gateway, bucket, tmp_path):
     bucket.put({f"{name}/1/w": content(name, MiB) for name in "abc"} | {"huge/w": bytes(3 * MiB)})
     flags = "--disk-budget", "2.5MiB", "--ops-listen", f"127.0.0.1:{(ops := free_port())}", *OFTEN
     sidecar = serve("--models", bucket.uri, *flags)
-    prometheus = Prometheus(tmp_path / "prometheus", ops)
+    bucket.put({f"{word}/w": word for word in ("echo", "fail", "wait")})
+    served = gateway("--sidecar", sidecar.url, *LOADER, "--workers", 1)
+    prometheus = Prometheus(tmp_path / "prometheus", ops, served.port)
     try:
         until(prometheus.has_scraped, seconds=60)
-        yield sidecar, prometheus
+        yield sidecar, served, prometheus
     finally:
         prometheus.process.kill()
         prometheus.process.wait()
 
 
 @pytest.mark.outside
-def test_every_alert_and_every_panel(watched, bucket, relay, attach):
-    sidecar, prometheus = watched
+def test_every_alert_and_every_panel(watched, bucket, relay, attach, background, tmp_path):
+    sidecar, served, prometheus = watched
     predictor, expected = attach(sidecar), set()
 
     def brings(*alerts):
@@ -86,6 +93,21 @@ def test_every_alert_and_every_panel(watched, bucket, relay, attach):
     with pytest.raises(InvalidModel):
         predictor.load("bad")
     brings("BrokenModel")
+    until(lambda: served.predict("fail", [0]) and "RequestsFailing" in prometheus.alerts())
+    brings("RequestsFailing")
+    served.post("/predictions/wait", str(write(tmp_path / "quick", {"go": ""})))
+    until(lambda: prometheus.query('modelshelf_requests_total{model="wait"} > 0'))
+    (tmp_path / "slow").mkdir()
+    slow = background(served.post, "/predictions/wait", str(tmp_path / "slow"))
+    time.sleep(1.5)
+    (tmp_path / "slow/go").touch()
+    assert slow.result().status == 200
+    brings("RequestsSlow")
+    for deaths in 1, 2, 3:
+        served.predict("echo", [0])
+        until(lambda: served.workers)[0].kill()
+        until(lambda deaths=deaths: served.metrics()["worker_deaths_total"] >= deaths)
+    brings("WorkersDying")
     relay.fault = lambda request: Answer(403, "AccessDenied")
     assert sidecar.load("new").status == 502
     brings("SourceFailing")
@@ -105,12 +127,12 @@ def test_every_alert_and_every_panel(watched, bucket, relay, attach):
     sidecar.kill()
     until(lambda: "Down" in prometheus.alerts())
     assert {rule["health"] for rule in prometheus.get("rules")["groups"][0]["rules"]} == {"ok"}
-    assert (len(queries), len(RULES)) == (25, len(expected) + 2)
+    assert (len(queries), len(RULES)) == (34, len(expected) + 2)
 
 
-def test_the_docs_have_every_metric_and_every_alert(serve, tmp_path):
+def test_the_docs_have_every_metric_and_every_alert(gateway, tmp_path):
     docs = DEPLOY.parent / "docs"
-    exposed = serve("--models", tmp_path / "models").ask("GET", "/metrics").json.decode()
+    exposed = gateway("--models", tmp_path / "models").get("/metrics").json.decode()
 
     for name in re.findall(r"^# TYPE modelshelf_(\w+)", exposed, re.MULTILINE):
         assert f"`{name}`" in (docs / "monitoring.md").read_text()

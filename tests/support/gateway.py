@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import socket
 import threading
 from contextlib import AsyncExitStack, contextmanager, suppress
@@ -12,6 +13,7 @@ import psutil
 from modelshelf import Client
 from modelshelf.gateway._app import make_server
 from modelshelf.gateway._limits import RequestLimiter, Timeouts
+from modelshelf.gateway._observer import Observer
 from modelshelf.gateway._routes import Gateway as Served
 from modelshelf.predictor import host_of
 from modelshelf_sidecar.contract.addresses import TcpAddress
@@ -21,7 +23,7 @@ from modelshelf_sidecar.shared.http_server.listening import listen
 
 from . import forks
 from .helpers import free_port, until
-from .sidecar import ask, environment, run
+from .sidecar import ask, environment, metrics_in, run
 
 LOADER = "--loader", "support.loaders:load"
 
@@ -56,6 +58,14 @@ class Gateway:
     @property
     def own_sidecar(self):
         return Client(read_owner(self.cache)["address"])
+
+    @property
+    def grpc_address(self):
+        return re.search(r"its gRPC port is ([\w.:]+)", self.log)[1]
+
+    def metrics(self):
+        """By names like "requests_total:200:m"."""
+        return metrics_in(self.get("/metrics"))
 
     def status(self, name):
         """What `modelshelf status` prints."""
@@ -112,7 +122,8 @@ def in_this_process(predictor, **timeouts):
 
         async def start():
             gateway = Served(host_of(predictor), Timeouts(**timeouts))
-            server = make_server(gateway, Guard(None, on_tcp=True), RequestLimiter())
+            observer = Observer(gateway.models, has_access_log=False)
+            server = make_server(gateway, Guard(None, on_tcp=True), RequestLimiter(), observer)
             return await listen(stack, server, TcpAddress("127.0.0.1", 0))
 
         port, loop = runner.run(start()).port, runner.get_loop()

@@ -31,13 +31,15 @@ def as_split(frame):
     return {"columns": list(frame), "data": as_lists(frame)}
 
 
-def as_tensors(frame, shape=()):
-    """A tensor for each column, with MLServer's content types."""
+def as_tensors(frame, shape=(), nulls=True):
+    """A tensor for each column, with MLServer's content types. Without `nulls`, floats have NaN."""
     tensors = []
     for name, values in as_columns(frame).items():
         dtype = frame[name if name in frame else int(name)].dtype
         kind = (dtype.categories.dtype if dtype.name == "category" else dtype).kind
         datatype = {"f": "FP64", "i": "INT64", "b": "BOOL"}.get(kind, "BYTES")
+        if kind == "f" and not nulls:
+            values = [numpy.nan if value is None else value for value in values]
         tensor = {
             "name": name,
             "shape": [len(values), *shape],
@@ -51,17 +53,24 @@ def as_tensors(frame, shape=()):
     return tensors
 
 
+def raw_bytes(tensor):
+    if tensor["datatype"] != "BYTES":
+        return numpy.array(tensor["data"], dtype_of(tensor["datatype"])).tobytes()
+    return b"".join(struct.pack("<I", len(t.encode())) + t.encode() for t in tensor["data"])
+
+
+def dtype_of(datatype):
+    return datatype.lower().replace("fp", "float")
+
+
 def in_binary(request):
     """The body and its headers. A tensor with a null stays JSON, since binary has none."""
     tensors, packed = [], b""
     for tensor in request["inputs"]:
-        if None in (data := tensor["data"]):
+        if None in tensor["data"]:
             tensors.append(tensor)
             continue
-        if tensor["datatype"] == "BYTES":
-            raw = b"".join(struct.pack("<I", len(text.encode())) + text.encode() for text in data)
-        else:
-            raw = numpy.array(data, tensor["datatype"].lower().replace("fp", "float")).tobytes()
+        raw = raw_bytes(tensor)
         parameters = tensor.get("parameters", {}) | {"binary_data_size": len(raw)}
         tensors.append({**tensor, "data": None, "parameters": parameters})
         packed += raw

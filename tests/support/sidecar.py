@@ -49,6 +49,14 @@ def ask(port, method, target, body=None, headers=None, host="127.0.0.1"):
     return Reply(response.status, response.headers, json.loads(data) if is_json and data else data)
 
 
+def metrics_in(reply):
+    return {
+        ":".join([name.removeprefix("modelshelf_"), *labels.values()]): value
+        for family in text_string_to_metric_families(reply.json.decode())
+        for name, labels, value, *_ in family.samples
+    }
+
+
 class Sidecar:
     def __init__(self, flags, cache, env=None, wrapper=()):
         self._wrapper = wrapper
@@ -116,14 +124,7 @@ class Sidecar:
 
     def metrics(self, port=None):
         """By names like "hits_total:disk"."""
-        families = text_string_to_metric_families(
-            self.ask("GET", "/metrics", port=port).json.decode()
-        )
-        return {
-            ":".join([name.removeprefix("modelshelf_"), *labels.values()]): value
-            for family in families
-            for name, labels, value, *_ in family.samples
-        }
+        return metrics_in(self.ask("GET", "/metrics", port=port))
 
     def error(self, name):
         return self.status(name).get("last_error") or {"code": None, "message": ""}

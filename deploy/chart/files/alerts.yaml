@@ -59,3 +59,27 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A model on {{ $labels.instance }} was last checked {{ $value | humanizeDuration }} ago.
+
+      - alert: ModelshelfRequestsFailing
+        # The 4xx are the callers' mistakes, but for 422, which is a model that cannot be loaded.
+        expr: >-
+          sum by (job, model) (rate(modelshelf_requests_total{code=~"5..|422"}[5m]))
+          / sum by (job, model) (rate(modelshelf_requests_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests for the model '{{ $labels.model }}' fail."
+
+      - alert: ModelshelfRequestsSlow
+        expr: >-
+          histogram_quantile(0.99, sum by (job, model, le) (rate(modelshelf_request_seconds_bucket[10m]))) > 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The slowest 1% of the requests for the model '{{ $labels.model }}' take {{ $value | humanizeDuration }}.
+
+      - alert: ModelshelfWorkersDying
+        expr: increase(modelshelf_worker_deaths_total[15m]) > 2
+        labels: {severity: warning}
+        annotations:
+          summary: Models on {{ $labels.instance }} keep ending their workers.

@@ -76,7 +76,7 @@ seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
 {{- define "modelshelf.config" -}}
-{{- if not (or .Values.models .Values.settings.models .Values.settings.model) }}
+{{- if not (or .Values.models .Values.settings.models .Values.settings.model .Values.settings.allow_source) }}
 {{- fail "there are no models to serve: add --set models=s3://bucket/models" }}
 {{- end }}
 {{- $own := dict "cache_dir" "/var/cache/modelshelf" "disk_budget" (include "modelshelf.budget" .) "listen" "127.0.0.1:8077" "ops_listen" "0.0.0.0:9077" }}

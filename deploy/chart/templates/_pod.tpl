@@ -9,6 +9,8 @@ initContainers:
   - name: modelshelf
     image: {{ .Values.sidecar.image | quote }}
     restartPolicy: Always # So it starts before the predictor, and stops after it.
+    {{- /* Kubernetes takes a pod out of its Service while any container restarts. */}}
+    command: [sh, -c, {{ .Files.Get "files/keep-running.sh" | quote }}, sh, modelshelf]
     args: [serve, --config, /etc/modelshelf/config.yaml]
     env: {{- include "modelshelf.env" .Values.sidecar.env | default "[]" | nindent 6 }}
     {{- with .Values.sidecar.secret }}
@@ -17,14 +19,11 @@ initContainers:
     {{- end }}
     ports:
       - {name: ops, containerPort: 9077}
+    {{- /* It has no readinessProbe, since loaded models serve without it. */}}
     startupProbe:
-      httpGet: {path: /healthz, port: ops}
-      periodSeconds: 1
-      failureThreshold: 120
-    readinessProbe:
       httpGet: {path: /readyz, port: ops}
-      periodSeconds: 5
-      timeoutSeconds: 5
+      periodSeconds: 1
+      failureThreshold: 1800
     livenessProbe:
       httpGet: {path: /healthz, port: ops}
       timeoutSeconds: 10
@@ -55,9 +54,14 @@ containers:
     args: {{ toJson .args }}
     {{- $preload := include "modelshelf.preload" ($.Values.preload | default list) }}
     {{- $env := dict "MODELSHELF_SIDECAR" "127.0.0.1:8077" "MODELSHELF_LISTEN" (printf "0.0.0.0:%v" .port) "MODELSHELF_TOKEN_FILE" "/etc/modelshelf/token" "MODELSHELF_PRELOAD" $preload "MODELSHELF_LOG_FORMAT" ($.Values.settings.log_format | default "plain") }}
+    {{- $_ := set $env "MODELSHELF_REQUIRE_PRELOAD" $.Values.requirePreload }}
+    {{- with .grpcPort }}{{ $_ := set $env "MODELSHELF_GRPC_LISTEN" (printf "0.0.0.0:%v" .) }}{{ end }}
     env: {{- include "modelshelf.env" (mergeOverwrite $env .env) | trim | nindent 6 }}
     ports:
       - {name: http, containerPort: {{ .port }}}
+      {{- with .grpcPort }}
+      - {name: grpc, containerPort: {{ . }}}
+      {{- end }}
     readinessProbe:
       httpGet: {path: {{ quote .readinessPath }}, port: http}
       periodSeconds: 2

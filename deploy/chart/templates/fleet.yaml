@@ -48,6 +48,9 @@ spec:
           command: [nginx, -e, stderr, -c, /etc/modelshelf/nginx.conf]
           ports:
             - {name: http, containerPort: 8000}
+            {{- if .Values.predictor.grpcPort }}
+            - {name: grpc, containerPort: 8001}
+            {{- end }}
           readinessProbe:
             httpGet: {path: /proxy/ready, port: http}
             periodSeconds: 2

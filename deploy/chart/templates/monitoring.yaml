@@ -12,6 +12,11 @@ spec:
     matchLabels: {{- $own | nindent 6 }}
   podMetricsEndpoints:
     - port: ops
+    {{- if .Values.monitoring.gateway }}
+    - port: http
+      authorization:
+        credentials: {name: {{ include "modelshelf.tokenSecret" . | quote }}, key: token}
+    {{- end }}
 {{- end }}
 {{- if .Values.monitoring.rules }}
 ---

@@ -47,3 +47,6 @@ spec:
   selector: {{- include "modelshelf.labels" (list . (ternary "proxy" "replica" .Values.fleet.enabled)) | nindent 4 }}
   ports:
     - {name: http, port: 8080, targetPort: http}
+    {{- if .Values.predictor.grpcPort }}
+    - {name: grpc, port: 8081, targetPort: grpc, appProtocol: kubernetes.io/h2c}
+    {{- end }}

@@ -21,11 +21,20 @@ MAX_QUEUED = 2048  # for each model, or two batches if that is more
 _MODELS_AT_ONCE = 256
 
 
+@dataclass(slots=True)
+class Turn:
+    """What a job's caller is told besides its answer."""
+
+    began: float  # the job, or else its last batch
+    batch_sizes: list[int]  # of those that its calls were the first in, so each is told once
+
+
 class _Item(NamedTuple):
     input: Any
     call: Call
     future: Future[Any]
     due: float
+    turn: Turn | None
 
 
 @dataclass
@@ -47,14 +56,19 @@ class Batcher:
         self._queues: dict[LoadedModel, _Queue] = {}
 
     def submit(
-        self, loaded: LoadedModel, input: Any, call: Call, timeout: float | None
+        self,
+        loaded: LoadedModel,
+        input: Any,
+        call: Call,
+        timeout: float | None,
+        turn: Turn | None = None,
     ) -> Future[Any]:
         assert loaded.description.batching
         size, usual_delay = loaded.description.batching
         max_queued = max(MAX_QUEUED, 2 * size)
         # A short timeout must not pass while the call waits for its batch to fill.
         delay = usual_delay if timeout is None else min(usual_delay, timeout / 2)
-        item = _Item(input, call, Future(), time.monotonic() + delay)
+        item = _Item(input, call, Future(), time.monotonic() + delay, turn)
         with self._lock:
             if (queue := self._queues.get(loaded)) is None:
                 queue = _Queue(deque(), threading.Condition(self._lock))
@@ -88,6 +102,7 @@ class Batcher:
                 if item.future.begin():
                     alike[_key_of(item.call)].append(item)
             for items in alike.values():
+                _note_turns(items)
                 self._answer(loaded, items)
 
     def _answer(self, loaded: LoadedModel, batch: list[_Item]) -> None:
@@ -106,6 +121,14 @@ class Batcher:
         # caller's error has another's as its context.
         self._answer(loaded, batch[: len(batch) // 2])
         self._answer(loaded, batch[len(batch) // 2 :])
+
+
+def _note_turns(batch: list[_Item]) -> None:
+    turns, now = [item.turn for item in batch if item.turn], time.monotonic()
+    for turn in turns:
+        turn.began = now
+    if turns:
+        turns[0].batch_sizes.append(len(batch))
 
 
 def _key_of(call: Call) -> object:

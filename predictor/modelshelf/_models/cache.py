@@ -14,9 +14,10 @@ from functools import partial
 
 from modelshelf_sidecar.contract.errors import BadRequest, ModelInUse
 from modelshelf_sidecar.contract.names import EVERY_VERSION, Version
+from modelshelf_sidecar.shared.bounded import BoundedDict
 from modelshelf_sidecar.shared.order import move_after
 
-from .._sidecar.lease_tree import CopyId, Key, LeaseTree
+from .._sidecar.lease_tree import CopyId, Key, LeaseTree, RevisionId
 from .._threads.fork import after_fork, lock_held_across_forks
 from .._threads.pool import ThreadPool
 from .budget import Budget
@@ -28,6 +29,7 @@ from .meter import MemoryMeter
 ON_EVENT_LOOP = 0
 
 _REMOTE_UNLOADS_AT_ONCE = 16
+_REMEMBERED_EVICTIONS = 10_000
 _UNRETURNED_SHARE = 32  # Garbage is collected once 1/32 of the budget has not come back.
 
 _lock = lock_held_across_forks()  # one for all the caches of the process
@@ -61,6 +63,8 @@ class MemoryCache:
             loaded.users[:] = [user for user in loaded.users if user == threading.get_ident()]
             loaded.hits = 0
         self.hits = self.evictions = 0
+        self.reloads = 0  # the loads that a larger budget would have spared
+        self._made_room: BoundedDict[RevisionId, bool] = BoundedDict(_REMEMBERED_EVICTIONS)
         self._loaded: int = sum(loaded.bytes for loaded in self._models.values())
         self._reserved: int = 0
         self._leaving: int = 0  # the bytes of the models that are being unloaded
@@ -166,7 +170,7 @@ class MemoryCache:
                     return True
                 if not (victims := self._victims_to_fit(size, overdraft)):
                     return False
-                self._evict(victims)
+                self._evict_for_room(victims)
             self._unload(victims)
 
     def wait_for_room(self, size: int, overdraft: int, seconds: float) -> bool:
@@ -199,6 +203,7 @@ class MemoryCache:
             self._loaded += loaded.size
             self.largest = max(self.largest, loaded.size)
             self._models[loaded.files.copy_id] = loaded
+            self.reloads += self._made_room.pop(loaded.files.revision_id, False)
             if old := self._serving.get(key):
                 move_after(self._models, loaded.files.copy_id, old.files.copy_id)
             loaded.users.append(user)
@@ -235,7 +240,8 @@ class MemoryCache:
     def trim(self) -> None:
         """Unloads idle models until the cache is within its budget."""
         with _lock:
-            leaving = self._evict(self._victims(self._loaded + self._reserved - self.budget.bytes))
+            short = self._loaded + self._reserved - self.budget.bytes
+            leaving = self._evict_for_room(self._victims(short))
         self._unload_without_blocking_on_a_server(leaving)
 
     def evict_unused(self, seconds: float, now: float) -> None:
@@ -333,6 +339,10 @@ class MemoryCache:
                 victims.append(loaded)
                 short -= loaded.bytes
         return victims
+
+    def _evict_for_room(self, idle: list[LoadedModel]) -> list[LoadedModel]:
+        self._made_room.update((loaded.files.revision_id, True) for loaded in idle)
+        return self._evict(idle)
 
     def _evict(self, idle: list[LoadedModel]) -> list[LoadedModel]:
         for loaded in idle:

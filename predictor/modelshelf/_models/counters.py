@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from .._threads.fork import after_fork
+from .traffic import TrafficCounts
 
 _MAX_UNREPORTED = 10_000
 
@@ -19,11 +20,12 @@ class LoadTime(NamedTuple):
 
 class LoadCounters:
     def __init__(self) -> None:
+        self.traffic = TrafficCounts()
         self._reset()
         after_fork(self, LoadCounters._reset)
 
     def _reset(self) -> None:
-        self.misses = 0
+        self.misses = self.loads = self.failed_loads = 0
         self.changes = 0  # rises when something has happened that is worth a prompt report
         self._lock = threading.Lock()
         self._failures: Counter[str] = Counter()  # of callers, by the error's code
@@ -43,10 +45,16 @@ class LoadCounters:
 
     @contextmanager
     def timed_load(self, asked_at: float) -> Iterator[None]:
-        """Times a load, unless it fails."""
+        """Counts a load, and times it unless it fails."""
         began = time.monotonic()
-        yield
+        try:
+            yield
+        except BaseException:
+            with self._lock:
+                self.failed_loads += 1
+            raise
         with self._lock:
+            self.loads += 1
             self._times.append(LoadTime(began - asked_at, time.monotonic() - began))
 
     def take_unreported(self) -> tuple[dict[str, int], list[LoadTime]]:

@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from modelshelf_sidecar.contract.errors import (
     BadRequest,
@@ -27,6 +27,7 @@ from .._sidecar.transport import Transport
 from .._threads.deadline import NO_DEADLINE, Deadline
 from .._threads.future import Future
 from .._threads.pool import ThreadPool
+from ..runtimes._interface import WorkerTotals
 from .cache import ON_EVENT_LOOP, MemoryCache
 from .calling import Caller
 from .config import Config
@@ -42,6 +43,12 @@ _BLOCKING_CALLS_AT_ONCE = 2048
 
 def parse_key(name: str, version: Version) -> Key:
     return parse_name(name), None if version == "latest" else parse_version(version)
+
+
+class Totals(NamedTuple):
+    loads: int
+    failed_loads: int
+    workers: WorkerTotals
 
 
 class ModelHandle:
@@ -90,6 +97,7 @@ class ModelHost:
         self._transport, self._cache, self._manager = transport, cache, manager
         self._caller, self._timing, self._runtime = caller, config.timing, config.runtime
         self._threads = ThreadPool("request", _BLOCKING_CALLS_AT_ONCE)
+        self.traffic = manager.counters.traffic
 
     @asynccontextmanager
     async def hold(
@@ -116,6 +124,13 @@ class ModelHost:
     def outage(self) -> str | None:
         """Why no model can be served, if that is so."""
         return self._runtime._outage()
+
+    def totals(self) -> Totals:
+        counters = self._manager.counters
+        return Totals(counters.loads, counters.failed_loads, self._runtime._worker_totals())
+
+    async def get_from_sidecar(self, target: str, seconds: float) -> calls.Response:
+        return await self._ask(calls.get(target, seconds))
 
     def loaded(self) -> dict[str, list[int]]:
         """The versions in memory, by name."""
@@ -162,7 +177,7 @@ class ModelHost:
     async def load(self, name: str) -> None:
         """A model that is loaded already is refreshed."""
         if name in self.loaded():
-            await self._in_thread(partial(self.refresh, name))
+            await self.in_thread(partial(self.refresh, name))
         else:
             async with self.hold(name):
                 pass
@@ -189,7 +204,7 @@ class ModelHost:
         self._cache.evict(name, EVERY_VERSION, self._timing.room)
 
     async def unload_async(self, name: str) -> None:
-        await self._in_thread(partial(self.unload, name))
+        await self.in_thread(partial(self.unload, name))
 
     async def _known_versions(self, name: str, wanted: int | None) -> list[int]:
         status = await self._ask(calls.model(name))
@@ -204,7 +219,7 @@ class ModelHost:
         return known
 
     async def _ask(self, call: calls.Call[T]) -> T:
-        return await self._in_thread(partial(self._transport.run, call))
+        return await self.in_thread(partial(self._transport.run, call))
 
-    async def _in_thread(self, work: Callable[[], T]) -> T:
+    async def in_thread(self, work: Callable[[], T]) -> T:
         return await NO_DEADLINE.wait_async(self._threads.submit(work))

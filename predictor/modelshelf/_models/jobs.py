@@ -4,6 +4,7 @@ A job is a function of a `LocalModel` and of arguments that can be pickled. So a
 request's bytes parsed beside the model, and get back the bytes of the answer.
 """
 
+import time
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,7 @@ from .._protocols.signature import Call
 from .._threads.deadline import NO_DEADLINE, Deadline
 from .._threads.future import Future
 from ..runtimes._base import RuntimeModel
-from .batching import Batcher
+from .batching import Batcher, Turn
 from .loaded import LoadedModel
 from .meter import Growth
 
@@ -31,13 +32,14 @@ class ModelFailed(ModelShelfError):
 class LocalModel:
     """A model of this process, as a job sees it. Its methods block."""
 
-    __slots__ = ("_batcher", "_deadline", "_loaded", "description", "name")
+    __slots__ = ("_batcher", "_deadline", "_loaded", "description", "name", "turn")
 
     def __init__(
         self, loaded: LoadedModel, batcher: Batcher, deadline: Deadline = NO_DEADLINE
     ) -> None:
         self.name, self.description = loaded.files.name, loaded.description
         self._loaded, self._batcher, self._deadline = loaded, batcher, deadline
+        self.turn = Turn(time.monotonic(), [])
 
     def __str__(self) -> str:
         return str(self._loaded.files)
@@ -53,7 +55,9 @@ class LocalModel:
         try:
             for item in items:
                 futures.append(
-                    self._batcher.submit(self._loaded, item, call, self._deadline.timeout)
+                    self._batcher.submit(
+                        self._loaded, item, call, self._deadline.timeout, self.turn
+                    )
                 )
             return [self._deadline.wait(future) for future in futures]
         finally:
@@ -76,6 +80,9 @@ class ModelInWorker(RuntimeModel):
     @abstractmethod
     def _last_fault(self) -> Failure | None:
         """If it has lately crashed, hung or taken too much memory."""
+
+    @abstractmethod
+    def _worker_pids(self) -> list[int]: ...
 
     @property
     def _usual_call(self) -> None:

@@ -22,6 +22,7 @@ from .._sidecar.lease_tree import Key, LeaseTree
 from .._sidecar.transport import Transport
 from .._threads.fork import after_fork
 from .cache import MemoryCache
+from .jobs import ModelInWorker
 from .loaded import LoadedModel
 from .manager import ModelManager
 from .state import LoadFailure
@@ -74,7 +75,7 @@ class Reporter:
     def _start(self) -> None:
         self._id = secrets.token_hex(6)
         self._reported_hits = self._reported_misses = self._reported_evictions = 0
-        self._reported_changes = 0
+        self._reported_changes = self._reported_reloads = 0
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="modelshelf-reporter", daemon=True)
         self._thread.start()
@@ -113,6 +114,7 @@ class Reporter:
 
     def _listen(self, stream: socket.socket) -> None:
         stream.settimeout(_TICK_SECONDS)
+        self._manager.counters.traffic.report_all_again()  # The sidecar may be a new one.
         unread, heard_at, due = b"", time.monotonic(), 0.0
         settled: Report | None = None  # the last report, if its answer asked for nothing
         while not self._stopping.is_set() and time.monotonic() - heard_at < _SILENCE_SECONDS:
@@ -157,11 +159,14 @@ class Reporter:
             report["news"] = news
         if self._timed_leases:  # Else it is left out, since an earlier sidecar would refuse it.
             report["leases"] = sorted(self._timed_leases.copy())
+        if traffic := self._manager.counters.traffic.take_unreported():
+            report["traffic"] = traffic
         if report == unless and not news:
             return unless
         outdated = self._transport.run(calls.report(report))
         self._reported_hits, self._reported_misses = summary["hits"], summary["misses"]
         self._reported_evictions = summary["evictions"]
+        self._reported_reloads += news["reloads"] if news else 0
         for entry in outdated if not self._stopping.is_set() else ():
             self._manager.update_soon((entry["name"], asked_in(entry)), entry["revision"])
         return None if outdated else report
@@ -171,6 +176,7 @@ class Reporter:
         news: News = {
             "misses": summary["misses"] - self._reported_misses,
             "evictions": summary["evictions"] - self._reported_evictions,
+            "reloads": self._cache.reloads - self._reported_reloads,
             "wait_seconds": [load.waited for load in times],
             "load_seconds": [load.took for load in times],
             "failures": failures,
@@ -218,6 +224,8 @@ def _entry(
     }
     if isinstance(asked, str):
         entry["label"] = asked
+    if loaded and isinstance(runner := loaded.runner, ModelInWorker):
+        entry["workers"] = runner._worker_pids()
     return entry
 
 

@@ -20,7 +20,10 @@ _HOST = r"(?<![\w.])(localhost|\d+(\.\d+){3}|\[[0-9a-f:]+\]):\d+"
 _PATH = rf"(?<![\w/.…-])/(?=[\w.]){_FOLDERS}"
 _QUOTED_PATH = r"(?<=')/[^']*(?=')|(?<=\")/[^\"]*(?=\")"
 _PLACE = re.compile(f"{_ADDRESS}|{_HOST}|{_QUOTED_PATH}|{_PATH}")
-_VERSIONS = re.compile(r"has no version \d+.*|has been deleted at its source|gone from its source")
+_VERSIONS = re.compile(
+    r"(has no (version|label) |names no version|is being published).*"
+    r"|has been deleted at its source|gone from its source"
+)
 _ARGUMENT = re.compile(
     r"\b(?:(trust_code)=True|(loader|runtime|device|workers|environment|max_batch_\w+)s?=(?![\w'\"-])"
     r"|(memory_budget|disk_budget|cache_dir|(?:load|call)_timeout)\b=?)"
@@ -32,7 +35,8 @@ def for_callers(error: errors.ModelShelfError, name: str) -> str:
         return str(error)
     if isinstance(error, errors.ModelNotFound):
         if found := _VERSIONS.search(str(error)):
-            return f"{name!r} {'is ' * found[0].startswith('gone')}{without_places(found[0])}"
+            before = {"gone": "is ", "names": "has a latest that ", "is": "has a version that "}
+            return f"{name!r} {before.get(found[0].split()[0], '')}{without_places(found[0])}"
         return f"there is no model {name!r}: POST /v2/repository/index lists the names"
     for kind, message in _IN_PLACE_OF.items():
         if isinstance(error, kind):

@@ -78,20 +78,20 @@ def encode(
     message: dict[str, Any], key: str, arrays: Mapping[str, Any], in_binary: Container[str]
 ) -> tuple[bytes, dict[str, str]]:
     """The body and its headers, with the arrays under `key` of the message."""
-    described, packed = [], []
+    described, raw = [], []
     for name, array in arrays.items():
         tensor = {"name": name, "shape": array.shape, "datatype": DATATYPES[array.dtype]}
         if name in in_binary:
-            packed.append(_packed(array))
-            tensor["parameters"] = {"binary_data_size": len(packed[-1])}
+            raw.append(packed(array))
+            tensor["parameters"] = {"binary_data_size": len(raw[-1])}
         else:
             tensor["data"] = _listed(name, array)
         described.append(tensor)
     head = json.dumps({**message, key: described}).encode()
-    if not packed:
+    if not raw:
         return head, {"Content-Type": "application/json"}
     headers = {"Content-Type": "application/octet-stream", JSON_LENGTH: str(len(head))}
-    return b"".join([head, *packed]), headers
+    return b"".join([head, *raw]), headers
 
 
 def _array(tensor: Tensor, binary: memoryview | None) -> Any:
@@ -138,7 +138,7 @@ def _listed(name: str, array: Any) -> Any:
         raise BadRequest(f"the output {name!r} is no text: ask for it as binary_data") from None
 
 
-def _packed(array: Any) -> bytes:
+def packed(array: Any) -> bytes:
     if array.dtype.kind != "O":
         return bytes(array.tobytes())
     items = (item.encode() if isinstance(item, str) else item for item in array.flat)

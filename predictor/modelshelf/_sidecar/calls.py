@@ -217,6 +217,12 @@ def models(everything: bool, brief: bool = False) -> Call[list[ModelStatus]]:
         query["after"] = page["next"]
 
 
+def get(target: str, wait: float) -> Call[Response]:
+    """The answer as it comes, for a gateway to pass on."""
+    response: Response = yield Request("GET", target, None, wait)
+    return response
+
+
 def stats() -> Call[Stats]:
     return _ask("GET", "/v1/stats", _QUICK_SECONDS)
 

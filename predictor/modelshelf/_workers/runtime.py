@@ -19,7 +19,7 @@ from .._models.jobs import Job, ModelInWorker
 from .._models.meter import Growth, RemoteMeter
 from .._sidecar.lease_tree import LeaseTree
 from .._threads.future import Future
-from ..runtimes._interface import Runtime
+from ..runtimes._interface import Runtime, WorkerTotals
 from ..runtimes._opening import libraries_for
 from . import libraries
 from .payloads import pack
@@ -53,6 +53,9 @@ class InWorkers(Runtime):
 
     def _check_environment(self, name: str | None) -> None:
         self.pool.check_environment(name)
+
+    def _worker_totals(self) -> WorkerTotals:
+        return self.pool.totals()
 
     def _outage(self) -> str | None:
         return self.pool.outage()
@@ -96,6 +99,9 @@ class _PooledModel(ModelInWorker):
         except Exception as error:
             raise BadRequest(f"an input for a worker must be one that pickles: {error}") from None
         return self._pool.call(self._record, payload)
+
+    def _worker_pids(self) -> list[int]:
+        return self._pool.pids_of(self._record)
 
     def _last_fault(self) -> Failure | None:
         fault = self._record.conduct.last_fault

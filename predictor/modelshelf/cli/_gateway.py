@@ -3,11 +3,12 @@
 import gc
 import os
 from argparse import Namespace
-from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any
 
+from modelshelf_sidecar.base.logs import write_to
 from modelshelf_sidecar.config.options import GATEWAY_OPTIONS, OPTIONS
 from modelshelf_sidecar.config.settings import Settings, check_listen, checked, read_and_start_log
 from modelshelf_sidecar.contract.addresses import parse_address
@@ -23,30 +24,46 @@ from .._sidecar.sources import Sources, identity
 from .._sidecar.transport import Transport
 from ..predictor import Predictor, host_of
 from ..runtimes._by_name import LoaderByName, imported_loader
+from . import _stray_output
 from ._plugins import runtime_from
 
 GATEWAY_ADDRESS = "127.0.0.1:8080"
 
-_OWN = ("listen", "token_file", "preload", "log_format")  # of the settings that serve has too
+_OWN = (
+    "listen",
+    "token_file",
+    "preload",
+    "require_preload",
+    "log_format",
+)  # of the settings that serve has too
 _OTHERS_BYTES = 384 << 20  # for the gateway itself, its sidecar and the workers' libraries
 _WORKER_BYTES = 256 << 20  # for a worker's calls, and for a library that it imports by itself
 
 
 def gateway(arguments: Namespace) -> None:
-    """serve every model over HTTP, to clients of Triton, KServe, TF Serving and TorchServe"""
+    """serve every model over HTTP and gRPC, to the clients of other model servers"""
     flags = vars(arguments)
     given = read_and_start_log(flags, OPTIONS + GATEWAY_OPTIONS)
+    if given.get("log_format") == "json":
+        write_to(_stray_output.redirect())
     own = {option.key: given.pop(option.key) for option in GATEWAY_OPTIONS if option.key in given}
     settings = Settings(**{"listen": parse_address(GATEWAY_ADDRESS), **given})
-    check_listen(settings)
+    grpc_address, has_access_log = own.pop("grpc_listen", None), own.pop("access_log", False)
+    for address in filter(None, (settings.listen, grpc_address)):
+        check_listen(replace(settings, listen=address))
+    if grpc_address and not (
+        find_spec("grpc") and find_spec("google") and find_spec("google.protobuf")
+    ):
+        raise BadRequest("--grpc-listen needs the extra `grpc`: pip install 'modelshelf[grpc]'")
     if not find_spec("numpy"):
         raise BadRequest("the gateway needs NumPy: pip install 'modelshelf[gateway]'")
     from ..gateway._limits import Timeouts
-    from ..gateway._server import serve
+    from ..gateway._routes import Gateway
+    from ..gateway._server import Serving, serve
 
     token, sidecar = settings.token(), own.pop("sidecar", None)
     config = _config(own)
-    connect: Callable[[], Transport]
+    connect: partial[Transport]
     if flags["sidecar"] or (
         sidecar and not (flags["models"] or flags["model"] or flags["allow_source"])
     ):
@@ -56,7 +73,11 @@ def gateway(arguments: Namespace) -> None:
         connect = partial(_own_sidecar, flags, checked(settings), given)
     gc.freeze()  # A garbage collection stops every request, and does not look through these.
     with Predictor._from_config(config, connect) as predictor:
-        serve(host_of(predictor), Timeouts(), settings.listen, token, settings.preload)
+        served = Gateway(
+            host_of(predictor), Timeouts(), has_own_sidecar=connect.func is _own_sidecar
+        )
+        preloading = settings.preload, settings.require_preload
+        serve(served, Serving(settings.listen, grpc_address, token, *preloading, has_access_log))
 
 
 def _config(own: dict[str, Any]) -> Config:

@@ -16,6 +16,7 @@ from modelshelf_sidecar.contract.wire import (
     Serving,
     SnapshotStatus,
     Stats,
+    Traffic,
     Verified,
     asked_in,
     problem,
@@ -112,10 +113,15 @@ def status(model: ModelStatus, predictors: list[PredictorStats]) -> str:
     facts.append(["versions", f"…, {versions}" if len(model["versions"]) > 10 else versions])
     facts.append(["last checked", _ago(model["last_checked"])])
     facts += (["checksums", _checksums(snapshot)] for snapshot in model["snapshots"])
+    if traffic := model.get("traffic"):
+        facts.append(["requests", _requests(traffic)])
+        if refused := traffic["last_error"]:
+            said = f"{refused['status']}, {_ago(refused['at'])}: {one_line(refused['message'])}"
+            facts.append(["last request error", said])
     if error := model["last_error"]:
         facts.append(["last error", one_line(error["message"])])
     rows = [
-        [_predictor_name(entry), _or_dash(entry["version"]), _why(entry, model)]
+        [_predictor_name(entry), _or_dash(entry["version"]), _why(entry, model) + _workers(entry)]
         for entry in model["predictors"]
     ]
     having = {entry["id"] for entry in model["predictors"]}
@@ -133,6 +139,17 @@ def verified(answer: Verified) -> str:
     if unchecked := answer["unchecked"]:
         lines.append(f"the checksums of {_count(unchecked, 'snapshot')} were out of reach")
     return "\n".join(map(one_line, lines))
+
+
+def _requests(traffic: Traffic) -> str:
+    seconds = traffic["recent_seconds"]
+    lately = "" if seconds is None else f"; lately {seconds * 1000:,.1f} ms each"
+    return f"{traffic['requests']:,}, with {_count(traffic['errors'], 'error')}{lately}"
+
+
+def _workers(entry: Serving) -> str:
+    pids = entry.get("workers", [])
+    return f"; in the worker{'s' * (len(pids) > 1)} {', '.join(map(str, pids))}" if pids else ""
 
 
 def _hold(model: ModelStatus | Refreshed) -> str | None:

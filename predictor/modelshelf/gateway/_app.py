@@ -10,17 +10,26 @@ from modelshelf_sidecar.contract.names import parse_name, parse_version
 from modelshelf_sidecar.shared.http_server.guard import Guard
 from modelshelf_sidecar.shared.http_server.router import Router
 
-from . import _mlflow_api, _open_inference, _predict_api, _sources_api, _torchserve_api
+from . import (
+    _mlflow_api,
+    _open_inference,
+    _operator_api,
+    _predict_api,
+    _sources_api,
+    _torchserve_api,
+)
 from ._connections import Server
 from ._errors import error_answer
 from ._limits import RequestLimiter
-from ._routes import VERSION_HEADER, Answer, Gateway, GatewayRequest, Route
+from ._observer import HUNG_UP, Observer
+from ._routes import REQUEST_ID_HEADER, VERSION_HEADER, Answer, Gateway, GatewayRequest, Route
 from ._transfer import Transfer
 
 _NO_ROUTE = (
     "there is no such route: POST to /v2/models/NAME/infer, /v1/models/NAME:predict, "
     "/predictions/NAME or /invocations/NAME"
 )
+_NO_ANSWER = Answer(b"", {}, HUNG_UP)
 
 
 async def _not_served(ending: str, request: GatewayRequest) -> Answer:
@@ -38,38 +47,56 @@ _PROTOCOLS = _open_inference, _sources_api, _predict_api, _torchserve_api, _mlfl
 _ROUTES = [*_NOT_SERVED, *(route for protocol in _PROTOCOLS for route in protocol.ROUTES)]
 
 
-def make_server(gateway: Gateway, guard: Guard, limiter: RequestLimiter) -> web.Server:
+def make_server(
+    gateway: Gateway, guard: Guard, limiter: RequestLimiter, observer: Observer
+) -> web.Server:
     router: Router[Route] = Router(_NO_ROUTE)
-    for route in _ROUTES:
+    for route in (*_ROUTES, *_operator_api.routes(observer.metrics.text)):
         # A slash may end any path but those that are not served, as `team/config/` is a name.
         slash = "" if route in _NOT_SERVED else "/?"
         is_shared = route in _sources_api.ROUTES  # `team/source` is a name too.
         router.add(route.methods.split(), route.path + slash, route, is_shared)
 
+    async def handle(
+        route: Route, parts: dict[str, str], asked: GatewayRequest, transfer: Transfer
+    ) -> Answer:
+        if route.is_open:
+            return await route.handler(asked)
+        guard.check(asked.headers)
+        if parts:
+            asked.name = parse_name(unquote(parts["name"], errors="surrogateescape"))
+            asked.version = parse_version(unquote(parts.get("version") or "latest"))
+        asked.body = await transfer.read()
+        try:
+            with limiter.counting_place(asked.name):
+                found = await route.handler(asked)
+        finally:
+            if asked.left_running:
+                transfer.keep_until(asked.left_running)
+        transfer.keep(found)
+        return found
+
     async def answer(request: web.BaseRequest, transfer: Transfer) -> Answer:
-        name, asked = "", None
+        asked = GatewayRequest(gateway, request.headers, request.rel_url.raw_query_string)
+        route, found, error = None, _NO_ANSWER, None
         try:
             route, parts = router.find(request)
-            if route.is_open:
-                return await route.handler(GatewayRequest(gateway, "", None, {}, b""))
-            guard.check(request.headers)
-            name = parse_name(unquote(parts["name"], errors="surrogateescape")) if parts else ""
-            version = parse_version(unquote(parts.get("version") or "latest"))
-            body, query = await transfer.read(), request.rel_url.raw_query_string
-            asked = GatewayRequest(gateway, name, version, request.headers, body, query)
-            try:
-                with limiter.counting_place(name):
-                    found = await route.handler(asked)
-            finally:
-                if asked.left_running:
-                    transfer.keep_until(asked.left_running)
-            transfer.keep(found)
-        except Exception as error:
-            found = error_answer(request, name, error)
-            traceback.clear_frames(error.__traceback__)  # They hold the body, in a circle.
-        if asked and asked.served_by is not None:
-            return found._replace(headers={**found.headers, VERSION_HEADER: str(asked.served_by)})
-        return found
+            found = await handle(route, parts, asked, transfer)
+        except Exception as caught:
+            found = error_answer(request, asked.name, error := caught)
+            traceback.clear_frames(caught.__traceback__)  # They hold the body, in a circle.
+        finally:
+            request_id = observer.id_for(request.headers.get(REQUEST_ID_HEADER) or found.request_id)
+            if route and route.is_prediction:
+                observer.count(asked, found.status, error)
+            if not route or (route.is_logged and not route.is_open):
+                observer.log(
+                    asked, f"{request.method} {request.rel_url.raw_path}", found.status, request_id
+                )
+            error = None  # This frame is in its traceback.
+        told = (VERSION_HEADER, asked.served_by), (REQUEST_ID_HEADER, request_id)
+        headers = {**found.headers, **{name: str(v) for name, v in told if v is not None}}
+        return Answer(found.body, headers, found.status)
 
     async def serve(request: web.BaseRequest) -> web.StreamResponse:
         server.work_on(connection := request.protocol)

@@ -15,10 +15,11 @@ from ._routes import Answer, json_answer
 log = logging.getLogger("modelshelf")
 
 
-def error_answer(request: web.BaseRequest, name: str, error: Exception) -> Answer:
+def explained(error: Exception, name: str, what: str) -> ErrorAnswer:
+    """`what` is the request, for the log."""
     answer = answer_for(error)
     if answer is None:
-        log.exception("failed on %s %r", request.method, request.path)
+        log.exception("failed on %s", one_line(what))
         message = without_places(f"the gateway failed with {type(error).__name__}: {error}")
         answer = ErrorAnswer(500, ModelShelfError.code, message, {})
     elif isinstance(error, ModelShelfError):
@@ -28,7 +29,12 @@ def error_answer(request: web.BaseRequest, name: str, error: Exception) -> Answe
         if is_notable and not isinstance(error, ModelFailed):
             log.warning("%d for %r: %s", answer.status, name, with_flags(one_line(answer.message)))
         answer = answer._replace(message=message)
-    message = with_flags(answer.message)[:MAX_MESSAGE]
+    return answer._replace(message=with_flags(answer.message)[:MAX_MESSAGE])
+
+
+def error_answer(request: web.BaseRequest, name: str, error: Exception) -> Answer:
+    answer = explained(error, name, f"{request.method} {request.path}")
+    message = answer.message
     body: dict[str, object] = {"error": message}
     if (path := request.rel_url.raw_path).startswith("/predictions/"):  # as TorchServe has it
         kind = error.kind if isinstance(error, ModelFailed) else type(error).__name__

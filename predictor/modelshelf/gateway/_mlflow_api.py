@@ -21,4 +21,4 @@ def _invoke(model: LocalModel, body: bytes, is_csv: bool) -> Answer:
     return json_answer({"predictions": answer_in_json(model, asked)})
 
 
-ROUTES = [Route("POST", f"/invocations/{MODEL}", invoke)]
+ROUTES = [Route("POST", f"/invocations/{MODEL}", invoke, is_prediction=True)]

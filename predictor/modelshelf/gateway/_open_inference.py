@@ -10,6 +10,7 @@ import msgspec
 from modelshelf_sidecar.contract.errors import BadRequest, ModelNotReady
 
 from .._inference import answer_in_tensors
+from .._models.host import ModelHost
 from .._models.jobs import LocalModel
 from .._protocols import tensors as protocol
 from .._protocols.bodies import parse_json
@@ -21,6 +22,12 @@ T = TypeVar("T")
 
 MAX_TEXTS = 1 << 20  # in one tensor
 MAX_OPTIONS_BYTES = 1 << 20
+NO_UPLOADS = "a model's config and files come from its source: upload them there"
+SERVER = {
+    "name": "modelshelf",
+    "version": version("modelshelf"),
+    "extensions": ["binary_tensor_data", "model_repository"],
+}
 
 
 class _Output(msgspec.Struct):
@@ -49,7 +56,24 @@ async def infer(request: GatewayRequest) -> Answer:
 
 def _infer(model: LocalModel, sent: bytes, json_length: str | None) -> Answer:
     head, binary = protocol.split(sent, json_length)
-    inference = _parsed(head, _InferenceRequest)
+    arrays = outputs_for(model, inference := as_request(parse_json(head)), binary)
+    asked = {output.name: output.parameters or {} for output in inference.outputs or ()}
+    usual = (inference.parameters or {}).get("binary_data_output")
+    in_binary = [name for name in arrays if asked.get(name, {}).get("binary_data", usual)]
+    served = str(model.description.version)
+    message = {"model_name": model.name, "model_version": served, "id": inference.id or ""}
+    body, headers = protocol.encode(message, "outputs", arrays, in_binary)
+    return Answer(body, headers, request_id=inference.id)
+
+
+def as_request(parsed: object) -> _InferenceRequest:
+    return _converted(parsed, _InferenceRequest)
+
+
+def outputs_for(
+    model: LocalModel, inference: _InferenceRequest, binary: memoryview
+) -> dict[str, Any]:
+    """Over gRPC too."""
     asked = {output.name: output.parameters or {} for output in inference.outputs or ()}
     if any(parameters.get("classification") for parameters in asked.values()):
         raise BadRequest("the parameter classification is not served: ask for the scores")
@@ -60,17 +84,11 @@ def _infer(model: LocalModel, sent: bytes, json_length: str | None) -> Answer:
         {t.name: t.parameters.content_type for t in inference.inputs if t.parameters},
         are_columns=parameters.get("content_type") == "pd",
     )
-    arrays = answer_in_tensors(model, tensors, parameters, list(asked))
-    usual = parameters.get("binary_data_output")
-    in_binary = [name for name in arrays if asked.get(name, {}).get("binary_data", usual)]
-    served = str(model.description.version)
-    message = {"model_name": model.name, "model_version": served, "id": inference.id or ""}
-    return Answer(*protocol.encode(message, "outputs", arrays, in_binary))
+    return answer_in_tensors(model, tensors, parameters, list(asked))
 
 
 async def server_metadata(request: GatewayRequest) -> Answer:
-    extensions = ["binary_tensor_data", "model_repository"]
-    return json_answer({"name": "modelshelf", "version": _VERSION, "extensions": extensions})
+    return json_answer(SERVER)
 
 
 async def live(request: GatewayRequest) -> Answer:
@@ -85,13 +103,17 @@ async def ready(request: GatewayRequest) -> Answer:
 
 
 async def model_metadata(request: GatewayRequest) -> Answer:
+    return json_answer(await about_model(request))
+
+
+async def about_model(request: GatewayRequest) -> dict[str, Any]:
     """Only a loaded model can tell of its tensors."""
     async with request.hold() as model:
         versions = await request.gateway.models.versions(request.name)
     signature = model.description.signature
     tensors = {"inputs": _described(signature.inputs), "outputs": _described(signature.offered)}
     about = {"name": request.name, "versions": list(map(str, versions)), "platform": "modelshelf"}
-    return json_answer(about | tensors)
+    return about | tensors
 
 
 async def model_ready(request: GatewayRequest) -> Answer:
@@ -105,8 +127,11 @@ async def list_loaded(request: GatewayRequest) -> Answer:
 
 
 async def index(request: GatewayRequest) -> Answer:
-    models = request.gateway.models
-    names = [] if _options(request, _Index).ready else await models.names()
+    return json_answer(await index_of(request.gateway.models, _options(request, _Index).ready))
+
+
+async def index_of(models: ModelHost, only_loaded: bool) -> list[dict[str, str]]:
+    names = [] if only_loaded else await models.names()
     loaded = models.loaded()
     entries = [{"name": name} for name in names if name not in loaded]
     entries += (
@@ -114,12 +139,12 @@ async def index(request: GatewayRequest) -> Answer:
         for name in loaded
         for number in loaded[name]
     )
-    return json_answer(sorted(entries, key=lambda entry: entry["name"]))
+    return sorted(entries, key=lambda entry: entry["name"])
 
 
 async def load(request: GatewayRequest) -> Answer:
     if _options(request, _Load).parameters:
-        raise BadRequest("a model's config and files come from its source: upload them there")
+        raise BadRequest(NO_UPLOADS)
     await request.gateway.models.load(request.name)
     return json_answer({"name": request.name, "load": True})
 
@@ -129,9 +154,8 @@ async def unload(request: GatewayRequest) -> Answer:
     return json_answer({"name": request.name, "unload": True})
 
 
-_VERSION = version("modelshelf")
 ROUTES = [
-    Route("POST", f"/v2/models/{MODEL}/infer", infer),
+    Route("POST", f"/v2/models/{MODEL}/infer", infer, is_prediction=True),
     Route("GET HEAD", "/v2/health/live", live, is_open=True),
     Route("GET HEAD", "/v2/health/ready", ready, is_open=True),
     Route("GET", "/v2", server_metadata),
@@ -144,9 +168,9 @@ ROUTES = [
 ]
 
 
-def _parsed(body: bytes, kind: type[T]) -> T:
+def _converted(parsed: object, kind: type[T]) -> T:
     try:
-        return msgspec.convert(parse_json(body), kind)
+        return msgspec.convert(parsed, kind)
     except msgspec.ValidationError as error:
         raise BadRequest(f"the request is not of the Open Inference Protocol: {error}") from None
 
@@ -155,7 +179,7 @@ def _options(request: GatewayRequest, kind: type[T]) -> T:
     """They are parsed on the event loop, so they must be small."""
     if len(request.body) > MAX_OPTIONS_BYTES:
         raise BadRequest(f"this route takes at most {MAX_OPTIONS_BYTES >> 20} MiB, and no files")
-    return _parsed(request.body or b"{}", kind)
+    return _converted(parse_json(request.body or b"{}"), kind)
 
 
 def _check_sizes(tensors: list[protocol.Tensor]) -> None:

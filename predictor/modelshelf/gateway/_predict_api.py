@@ -35,7 +35,7 @@ async def alive(request: GatewayRequest) -> Answer:
 
 
 ROUTES = [
-    Route("POST", f"/v1/models/{MODEL}(?::|%3[Aa])predict", predict),
+    Route("POST", f"/v1/models/{MODEL}(?::|%3[Aa])predict", predict, is_prediction=True),
     Route("GET", f"/v1/models/{MODEL}", status),
     Route("GET HEAD", "", alive, is_open=True),
 ]

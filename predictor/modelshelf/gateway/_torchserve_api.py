@@ -47,6 +47,7 @@ ROUTES = [
         "POST PUT",
         r"/predictions/(?P<name>[^/]+)(?:(?:/versions|/labels)?/(?P<version>[^/]+))?",
         predict,
+        is_prediction=True,
     ),
     Route("GET HEAD", "/ping", ping, is_open=True),
 ]

@@ -1,11 +1,11 @@
 """What `runtime=` takes: a way to load models that knows more than a `loader=` does."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelshelf_sidecar.contract.errors import InvalidModel
 from modelshelf_sidecar.model_settings.record import ModelSettings
@@ -29,6 +29,12 @@ class StepFailed(InvalidModel):
         return failed
 
 
+class WorkerTotals(NamedTuple):
+    running: int = 0
+    deaths: int = 0
+    timeouts: Mapping[str, int] = {}  # by "load" and "call"
+
+
 class Runtime(ABC):
     _is_remote = False  # Its models are in another process, so their size cannot be measured.
     _is_built_in = False  # It runs no loader of the user's, so a model may be loaded twice.
@@ -50,6 +56,9 @@ class Runtime(ABC):
                 f"its modelshelf.yaml names the environment {name}, and only workers have "
                 "those: give workers= and environments=, or remove that key"
             )
+
+    def _worker_totals(self) -> WorkerTotals:
+        return WorkerTotals()
 
     def _outage(self) -> str | None:
         """Why it can serve no model at all, if that is so."""

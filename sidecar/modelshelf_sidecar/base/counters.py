@@ -38,7 +38,7 @@ class Counters:
         )
         self.disk = TierCounters(queue_wait.labels("disk"))
         self.memory = TierCounters(queue_wait.labels("memory"))
-        self.fetches = self.refetches = self.bytes_saved = 0
+        self.fetches = self.refetches = self.reloads = self.bytes_saved = 0
         self.fetches_waiting = self.fetches_running = 0
         self.fetched = ByteCount()
         self.polls = self.poll_failures = 0

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
-from typing import Literal, TypedDict
+from typing import Literal, TextIO, TypedDict
 
 from ..shared.text import one_line
 
@@ -67,6 +67,10 @@ def write_to_stderr(form: Format) -> None:
         logging.getLogger(name).setLevel(level)
 
 
+def write_to(stream: TextIO) -> None:
+    _stderr.setStream(stream)
+
+
 class Line(TypedDict):
     time: float
     event: str
@@ -74,13 +78,17 @@ class Line(TypedDict):
 
 
 class Tail(logging.Handler):
-    """The last lines, the newest first."""
+    """The last lines, the newest first. No number of fetches pushes a failure out."""
 
     def __init__(self) -> None:
         super().__init__()
         self.lines: deque[Line] = deque(maxlen=_RECENT_LINES)
+        self.failures: deque[Line] = deque(maxlen=_RECENT_LINES // 4)
 
     def emit(self, record: logging.LogRecord) -> None:
         kind = getattr(record, "facts", {}).get("event", record.levelname.lower())
         message = one_line(record.getMessage()[:2000])
-        self.lines.appendleft({"time": record.created, "event": kind, "message": message})
+        line: Line = {"time": record.created, "event": kind, "message": message}
+        self.lines.appendleft(line)
+        if record.levelno >= logging.WARNING:
+            self.failures.appendleft(line)

@@ -186,10 +186,13 @@ OPTIONS = (
         lambda names, _: tuple(parse_name(name.strip()) for name in names),
         repeated=True,
     ),
+    Option("require_preload", "", "stay unready until every preload has succeeded", _yes_or_no),
 )
-# They are a Predictor's arguments. `serve` passes over them, so that one file can hold both.
+# Most are a Predictor's arguments. `serve` passes over them, so that one file can hold both.
 GATEWAY_OPTIONS = (
     Option("sidecar", "URL", "a running sidecar, in place of --models", _address),
+    Option("grpc_listen", "ADDRESS", "HOST:PORT for Open Inference over gRPC", parse_address),
+    Option("access_log", "", "log a line for each request", _yes_or_no),
     Option("memory_budget", "SIZE", "for loaded models (default: half of the memory)", _size),
     Option("trust_code", "", "load formats that run code, such as pickles", _yes_or_no),
     Option("loader", "MODULE:FUNCTION", "your own function from a path to a model", _as_it_is),

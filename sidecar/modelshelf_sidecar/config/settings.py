@@ -41,6 +41,7 @@ class Settings:
     ops_listen: Address | None = None
     ready_file: str | None = None
     preload: tuple[str, ...] = ()
+    require_preload: bool = False
     refresh_interval: float = 30
     poll_rate: float = 5
     trace: Path | None = None

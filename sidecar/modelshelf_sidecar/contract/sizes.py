@@ -40,5 +40,6 @@ def parse_size(size: str | int) -> Size:
 
 
 def format_size(size: int) -> str:
-    power = min(max(size.bit_length() - 1, 0) // 10, 5)
+    # What would be rounded up to 1024.0 takes the next unit.
+    power = next((power for power in range(5) if round(size / 1024**power, 1) < 1024), 5)
     return f"{size / 1024**power:.1f} {'KMGTP'[power - 1]}iB" if power else f"{size} B"

@@ -127,6 +127,23 @@ class FetchStatus(TypedDict):
     fetched: int
 
 
+class RequestError(TypedDict):
+    status: int
+    message: str
+    at: float
+
+
+class Traffic(TypedDict):
+    """A model's requests at gateways. `failures` are the errors that were not the caller's."""
+
+    requests: int
+    errors: int
+    failures: int
+    recent_seconds: float | None  # a moving average of the requests that found it loaded
+    last_error: RequestError | None
+    last_failure: RequestError | None
+
+
 class Serving(TypedDict):
     """What one predictor has for a model. `asked` is the version it wants, null for the latest."""
 
@@ -139,6 +156,7 @@ class Serving(TypedDict):
     loading: bool
     error: str | None
     label: NotRequired[str]
+    workers: NotRequired[list[int]]  # the pids of those that have it
 
 
 State = Literal["cached", "local", "fetching", "failed", "absent"]
@@ -163,6 +181,7 @@ class ModelStatus(TypedDict):
     predictors: list[Serving]
     last_error: Problem | None
     last_checked: float | None
+    traffic: NotRequired[Traffic]
     held_by: NotRequired[str]
     labels: NotRequired[dict[str, Label]]
 
@@ -238,6 +257,7 @@ class Served(TypedDict):
     path: NotRequired[str | None]
     setback: NotRequired[Setback | None]
     label: NotRequired[str]  # `asked` is then its version, for a sidecar that knows no labels
+    workers: NotRequired[list[int]]
 
 
 class News(TypedDict):
@@ -248,6 +268,7 @@ class News(TypedDict):
     load_seconds: list[float]
     wait_seconds: list[float]
     failures: dict[str, int]  # by code: misses whose files did not load, and calls that failed
+    reloads: NotRequired[int]  # of models that had been unloaded for room
 
 
 class Report(TypedDict):
@@ -258,6 +279,7 @@ class Report(TypedDict):
     models: list[Served]
     leases: NotRequired[list[str]]  # the timed ones that end when it unloads their models
     news: NotRequired[News]
+    traffic: NotRequired[dict[str, Traffic]]  # the totals of those models for which they changed
 
 
 class Outdated(TypedDict):

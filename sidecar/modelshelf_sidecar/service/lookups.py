@@ -17,6 +17,7 @@ from ..contract.errors import (
     UpstreamError,
 )
 from ..contract.names import Version
+from ..shared.bounded import BoundedDict
 from ..sources.base import RootMissing
 from .model_state import ModelState
 from .model_table import ModelTable
@@ -31,6 +32,8 @@ class Lookups:
     ) -> None:
         self._catalog, self._table, self._predictors = catalog, table, predictors
         self._clock = timing.clock
+        # Why a configured address holds nothing: by the model's name, or "" for the repository.
+        self.missing_roots: BoundedDict[str, str] = BoundedDict(100)
         self._not_found = NotFound(catalog, timing.not_found_seconds, timing.clock)
 
     async def look_up(
@@ -82,12 +85,14 @@ class Lookups:
 
     def forget(self, state: ModelState) -> None:
         self.start_afresh(state)
+        self.missing_roots.pop(state.name, None)
         self._not_found.clear_all(state.name)
 
     def record_answer(
         self, state: ModelState, lookup: Lookup, error: ModelShelfError | None
     ) -> None:
         self._table.record_check(state, lookup, error)
+        self.missing_roots.pop(self._root_of(state.name), None)
         self._not_found.clear(state.name, [*lookup.versions, *lookup.labels])
 
     def record_failure(
@@ -106,12 +111,16 @@ class Lookups:
     async def stop(self) -> None:
         await self._not_found.stop()
 
+    def _root_of(self, name: str) -> str:
+        return name if name in self._catalog.named else ""
+
     @contextmanager
     def _missing_root_is_an_outage(self, name: str) -> Iterator[None]:
         """On "not found" a predictor unloads the model, which a missing root must not cause."""
         try:
             yield
         except RootMissing as error:
+            self.missing_roots[self._root_of(name)] = str(error)
             if self._table.serving(name, None) or self._predictors.have_loaded(name):
                 raise UpstreamError(f"{error}. What is loaded or cached goes on serving") from None
             raise

@@ -1,7 +1,7 @@
 """What the sidecar does unasked: it tidies, restores a deleted folder, and goes on with fetches."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
 from ..base import threads
@@ -13,7 +13,8 @@ from ..cache.index import Index
 from ..cache.leases import Leases
 from ..cache.notes import NoteFiles, Pin
 from ..catalog.catalog import Catalog
-from ..contract.errors import ModelShelfError, UpstreamError
+from ..contract.errors import ModelNotFound, ModelShelfError, UpstreamError
+from ..shared.backoff import Backoff
 from ..store.folder import FolderTaken
 from ..store.snapshot import holding
 from ..store.snapshots import lacks_files
@@ -22,6 +23,7 @@ from .added import AddedModels
 from .model_table import ModelTable
 from .models import Models
 
+_REQUIRED_RETRY = Backoff(first=0.5, longest=10)
 _RESUME_TRIES = 20
 _SLOW_TICK = 30  # times the pause between two tidyings
 
@@ -71,6 +73,27 @@ class Maintenance:
 
         with caused_by("a preload"):
             await for_each(names, preload_one, at_once=8)
+
+    async def require(self, names: Collection[str], on_obstacle: Callable[[str], None]) -> None:
+        """Returns once all are on disk or, with no names, once the repository has answered."""
+
+        async def keep_trying(name: str) -> None:
+            what, pause = f"the preload {name!r}" if name else "the listing of the models", None
+            while True:
+                try:
+                    await (self._models.get(name, None) if name else self._catalog.names_in("", 1))
+                    return
+                except ModelShelfError as error:
+                    if not name and isinstance(error, ModelNotFound):  # It may be filled later.
+                        return
+                    # A probe needs no token, so it names no address.
+                    on_obstacle(f"{what} fails with {error.code}, and the log has the cause")
+                    if pause is None:
+                        log.warning("not ready, as %s fails: %s", what, error)
+                await asyncio.sleep(pause := _REQUIRED_RETRY.after(pause))
+
+        with caused_by("a preload"):
+            await for_each(names or [""] * bool(self._catalog.repository), keep_trying, at_once=8)
 
     async def _keep_tidy(self) -> None:
         folder, complaint = self._cache.folder, ""

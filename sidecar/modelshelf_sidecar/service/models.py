@@ -120,7 +120,8 @@ class Models:
         if version is None:
             state.awaits_preload = False
         if old and (new := state.serving(version)) and new is not old:
-            change = f"is served by version {new.version} ({new.revision:.12})"
+            # Predictors have yet to load it, and may fail to.
+            change = f"now has version {new.version} ({new.revision:.12}) ready to load,"
             change += f" in place of {old.version} ({old.revision:.12})"
             label = f"with the label {version!r} " if isinstance(version, str) else ""
             self._announce(state, new, label + change)

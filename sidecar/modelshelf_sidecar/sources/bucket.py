@@ -36,6 +36,13 @@ class Bucket(ABC):
     def prefers_few_reads(self) -> bool:
         return False
 
+    @property
+    def described(self) -> str:
+        """For messages, with an endpoint apart from the address."""
+        scheme, name = self._location.scheme, self._name
+        endpoint = self.identity.removeprefix(f"{scheme}://").removesuffix(name).rstrip("/")
+        return f"{scheme}://{name}" + (f" at {endpoint}" if endpoint else "")
+
     def address(self, key: str) -> str:
         address = f"{self._location}/{key}" if key else str(self._location)
         return address if address.isprintable() else repr(address)
@@ -54,7 +61,7 @@ class Bucket(ABC):
                     raise
                 raise RootMissing(  # For a prefix that is not there, the answer is an empty page.
                     f"there is nothing at {self.address(prefix.rstrip('/'))}: "
-                    f"check the address, and that the bucket {self.identity} exists"
+                    f"check the address, and that the bucket {self.described} exists"
                 ) from None
             yield from entries
             if not token:

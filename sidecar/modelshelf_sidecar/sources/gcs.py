@@ -143,7 +143,7 @@ class GcsBucket(SignedIn[Session]):
         except GoogleAPICallError as error:
             raise self._refusal(verb, key, int(error.code or 500)) from None
         except (requests.RequestException, TransportError, RetryError, DataCorruption) as error:
-            raise silence(what, self.identity, error) from None
+            raise silence(what, self.described, error) from None
         except GoogleAuthError as error:
             if self._access and self._access.is_anonymous:  # The library tries to renew even those.
                 raise self._refusal(verb, key, 401) from None

@@ -39,7 +39,7 @@ class ObjectSource(RemoteSource):
 
     @property
     def if_missing(self) -> str:
-        return f"check the prefix, and that the bucket {self.host} exists"
+        return f"check the prefix, and that the bucket {self.bucket.described} exists"
 
     @property
     def _prefix(self) -> str:

@@ -30,6 +30,10 @@ class Span(Struct):
     refetches: int
     failed: int
     refused: int  # those of them that lacked room
+    refused_memory: int = 0  # and those of these that lacked it in memory
+    memory_hits: int = 0
+    memory_misses: int = 0
+    reloads: int = 0
 
 
 _Sample = tuple[float, tuple[Any, ...]]  # a time, and the totals then in the order of Span
@@ -63,5 +67,8 @@ class History:
         counters, disk, memory = self._counters, self._counters.disk, self._counters.memory
         failures = disk.failures + memory.failures
         totals = disk.hits + memory.hits, disk.misses, counters.miss_seconds, counters.refetches
-        refused = failures[CacheFull.code] + failures[ModelTooLarge.code]
-        return self._clock(), (*totals, failures.total(), refused)
+        refused = (
+            tier[CacheFull.code] + tier[ModelTooLarge.code] for tier in (failures, memory.failures)
+        )
+        in_memory = memory.hits, memory.misses, counters.reloads
+        return self._clock(), (*totals, failures.total(), *refused, *in_memory)

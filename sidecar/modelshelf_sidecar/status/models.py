@@ -46,7 +46,9 @@ class ModelStatuses:
         if not everything:
             return await self._page((self._known_names(), None), False, after, limit)
         async with self._shelf.models.waiting():
-            return await self._page(await self._all_names(after), not brief, after, limit)
+            return await self._page(
+                await self._all_names(may_be_old=bool(after)), not brief, after, limit
+            )
 
     def status(self, name: str) -> ModelStatus:
         record, model = self._table.get(name), self._table.cached(name) or _NOTHING
@@ -78,9 +80,15 @@ class ModelStatuses:
             "last_error": error or self._shelf.reports.first_failure(name),
             "last_checked": check.at if check else None,
         }
+        if traffic := self._shelf.predictors.traffic(name):
+            status["traffic"] = traffic
         if record and model.labels:
             status["labels"] = record.labels()
         return _with_hold(status, check.held if check else None)
+
+    async def names_at_source(self) -> list[str]:
+        """As they were up to five minutes ago."""
+        return (await self._all_names(may_be_old=True))[0]
 
     def error(self, name: str) -> Problem | None:
         return self._own_error(name) or self._shelf.reports.first_failure(name)
@@ -119,8 +127,8 @@ class ModelStatuses:
         more = [name for name in others if not ((state := table.get(name)) and state.cached)]
         return sorted(table.linked_names() + more) if more else table.linked_names()
 
-    async def _all_names(self, after: str) -> _Names:
-        if not (after and self._listed and time.monotonic() < self._listed[0]):
+    async def _all_names(self, may_be_old: bool) -> _Names:
+        if not (may_be_old and self._listed and time.monotonic() < self._listed[0]):
             names = await self._shelf.catalog.names()
             self._listed = time.monotonic() + _PAGING_SECONDS, names
         return self._listed[1]

@@ -2,45 +2,26 @@
 
 import time
 from itertools import islice
-from typing import Literal, TypedDict
+from typing import TypedDict
 
 from ..base.logs import Line, Tail
-from ..contract.wire import Problem, Stats
+from ..contract.wire import Stats
 from ..service.shelf import Shelf
-from .disk_usage import DiskUsage, Entry, Segment, Use
+from . import verdicts
+from .disk_usage import DiskUsage, Segment
 from .history import History, Span
 from .models import ModelStatuses
-from .totals import stats
+from .page_table import Group, PageTable, Sort, Table
+from .totals import blocked_on_disk, stats
+from .verdicts import Verdict
 
-ROWS = 25
 _FETCHES = 8
-
-Group = Use | Literal["all", "problem"]
-
-
-class Row(TypedDict):
-    name: str
-    use: Use
-    local: bool
-    version: int | None
-    bytes: int | None
-    format: str | None
-    predictors: int
-    checked: float | None
-    error: Problem | None
-
-
-class Table(TypedDict):
-    rows: list[Row]
-    page: int
-    rows_a_page: int
-    matches: int
-    totals: dict[str, int]
 
 
 class Fetch(TypedDict):
     name: str
     version: int
+    title: str  # with the version as text, since JavaScript would round a long number
     bytes: int
     fetched: int
     waiting: bool
@@ -49,6 +30,10 @@ class Fetch(TypedDict):
 class PageData(TypedDict):
     now: float
     source: str
+    health: list[Verdict]
+    disk: Verdict
+    memory: Verdict
+    slowest: str | None
     stats: Stats
     segments: list[Segment]
     history: list[Span]
@@ -56,37 +41,39 @@ class PageData(TypedDict):
     fetches_under_way: int
     table: Table
     events: list[Line]
+    failures: list[Line]
 
 
 class LivePage:
     def __init__(self, shelf: Shelf, statuses: ModelStatuses, source: str) -> None:
         self.history, self.tail = History(shelf.counters), Tail()
-        self._shelf, self._statuses, self._source = shelf, statuses, source
+        self._shelf, self._source = shelf, source
         self._disk_usage = DiskUsage(shelf, statuses)
+        self._table = PageTable(statuses, self._disk_usage)
 
-    async def data(self, search: str, group: Group, page: int) -> PageData:
-        usage, wanted = await self._disk_usage.current(), search.strip().casefold()
-        found = [entry for entry in usage.entries if wanted in entry.folded]
-        if group != "all":
-            found = [e for e in found if (e.has_problem if group == "problem" else e.use == group)]
-        page = min(page, max(len(found) - 1, 0) // ROWS)
-        counters = self._shelf.counters
+    async def data(self, search: str, group: Group, page: int, sort: Sort) -> PageData:
+        shelf, usage = self._shelf, await self._disk_usage.current()
+        table = await self._table.table(usage, search, group, page, sort)
+        counters, history = shelf.counters, self.history.spans()
+        disk = verdicts.of_disk(history, len(blocked_on_disk(shelf)))
+        has_predictors = bool(shelf.predictors.reports())
+        memory = verdicts.of_memory(history, len(shelf.reports.without_room()), has_predictors)
+        missing_roots = islice(shelf.lookups.missing_roots.values(), 5)
         return {
             "now": time.time(),
             "source": self._source,
+            "health": verdicts.of_all(missing_roots, usage.entries, disk, memory, history),
+            "disk": disk,
+            "memory": memory,
+            "slowest": verdicts.slowest(usage.entries),
             "stats": stats(self._shelf),
             "segments": usage.segments,
-            "history": self.history.spans(),
+            "history": history,
             "fetches": self._fetches(),
             "fetches_under_way": counters.fetches_waiting + counters.fetches_running,
-            "table": {
-                "rows": list(map(self._row, found[page * ROWS : (page + 1) * ROWS])),
-                "page": page,
-                "rows_a_page": ROWS,
-                "matches": len(found),
-                "totals": usage.totals | {"all": len(usage.entries)},
-            },
+            "table": table,
             "events": list(self.tail.lines),
+            "failures": list(self.tail.failures),
         }
 
     def _fetches(self) -> list[Fetch]:
@@ -95,6 +82,7 @@ class LivePage:
             {
                 "name": name,
                 "version": progress.revision.version,
+                "title": f"{name}, version {progress.revision.version}",
                 "bytes": progress.revision.size,
                 "fetched": progress.fetched,
                 "waiting": progress.is_waiting,
@@ -102,20 +90,3 @@ class LivePage:
             for name, state in islice(fetching.items(), _FETCHES)
             for progress in state.fetches
         ]
-
-    def _row(self, entry: Entry) -> Row:
-        status = self._statuses.status(entry.name)
-        versions = (snapshot["version"] for snapshot in status["snapshots"])
-        return {
-            "name": entry.name,
-            "use": entry.use,
-            "local": status["state"] == "local",
-            "version": max(versions, default=None)
-            if status["latest"] is None
-            else status["latest"],
-            "bytes": status["bytes"],
-            "format": status["format"],
-            "predictors": len({p["id"] for p in status["predictors"] if p["revision"]}),
-            "checked": status["last_checked"],
-            "error": status["last_error"] if entry.has_problem else None,
-        }

@@ -34,7 +34,11 @@ def outdated(shelf: Shelf) -> set[str]:
 
 def refresh_blocked(shelf: Shelf) -> set[str]:
     """Those of them whose new revision has no room, on disk or in memory."""
-    return _served(shelf, shelf.table.without_room) | shelf.reports.without_room()
+    return blocked_on_disk(shelf) | shelf.reports.without_room()
+
+
+def blocked_on_disk(shelf: Shelf) -> set[str]:
+    return _served(shelf, shelf.table.without_room)
 
 
 def _served(shelf: Shelf, names: Iterable[str]) -> set[str]:

@@ -15,11 +15,12 @@ from aiohttp import web
 from ..base.logs import log
 from ..contract.errors import BadRequest, ModelShelfError
 from ..contract.names import parse_name
+from ..shared import page
 from ..shared.http_server.guard import Guard
 from ..shared.http_server.listening import read_body
 from ..shared.http_server.router import ErrorAnswer, Router, answer_for
 from ..store.volume import explained
-from . import openapi, page
+from . import openapi
 from .routes import MEDIA_TYPES, ROUTES, EventStream, Html, Protection, Route, Service
 
 Handler = Callable[[web.BaseRequest, dict[str, Any]], Awaitable[web.StreamResponse]]

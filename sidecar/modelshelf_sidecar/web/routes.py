@@ -12,11 +12,12 @@ from ..contract import wire
 from ..contract.errors import ModelNotReady
 from ..contract.names import Version, parse_name, parse_version
 from ..service.shelf import Shelf
+from ..shared import page
 from ..status import totals
 from ..status.metrics import Metrics
 from ..status.models import ModelStatuses
-from ..status.page_data import Group, LivePage, PageData
-from . import page
+from ..status.page_data import LivePage, PageData
+from ..status.page_table import Group, Sort
 
 MAX_SECONDS = 366 * 24 * 3600
 MAX_PAGE = 1000
@@ -92,6 +93,7 @@ class PageDataQuery(Struct):
     search: Annotated[str, Meta(max_length=1000)] = ""
     group: Group = "all"
     page: Annotated[int, Meta(ge=0)] = 0
+    sort: Sort = "state"
 
 
 # The names that /openapi.json has given these two, from which clients may have been generated.
@@ -104,7 +106,7 @@ class Service:
     statuses: ModelStatuses
     metrics: Metrics
     page: LivePage
-    ready: bool = False
+    why_not_ready: str | None = "the sidecar is reading its cache folder or preloading"
 
 
 Handler = Callable[..., Awaitable[Any]]
@@ -253,7 +255,7 @@ async def report(service: Service, id: str, body: wire.Report) -> wire.ReportAns
 @route("GET", "/v1/overview")
 async def overview(service: Service, query: PageDataQuery) -> PageData:
     """Gives all that the page shows. For the page alone."""
-    return await service.page.data(query.search, query.group, query.page)
+    return await service.page.data(query.search, query.group, query.page, query.sort)
 
 
 @route("GET", "/", Protection.PUBLIC)
@@ -277,7 +279,7 @@ async def healthz(service: Service) -> wire.Probe:
 
 @route("GET", "/readyz", Protection.PROBE)
 async def readyz(service: Service) -> wire.Probe:
-    """Answers 200 once the cache folder is read and each preload has been tried."""
-    if not service.ready:
-        raise ModelNotReady("the sidecar is reading its cache folder or preloading: ask again")
+    """Answers 200 once the cache folder is read and the preloads are done."""
+    if service.why_not_ready:
+        raise ModelNotReady(f"{service.why_not_ready}: ask again")
     return {"status": "ok"}

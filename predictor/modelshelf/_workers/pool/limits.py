@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import Counter
 
 import psutil
 
@@ -34,6 +35,7 @@ _NOTABLE_BYTES = 64 << 20
 class Limits:
     def __init__(self, settings: Settings, workers: Workers, recovery: Recovery) -> None:
         self._settings, self._workers, self._recovery = settings, workers, recovery
+        self.timeouts: Counter[str] = Counter()  # by "load" and "call"
         self._machine, self._this_process = container_capacity().bytes, psutil.Process(os.getpid())
 
     def check_time(self, worker: Worker, now: float) -> None:
@@ -103,6 +105,7 @@ class Limits:
         if task.company > 0:  # Its neighbours may be what slows it down.
             self._recovery.replace(worker, f"was ended, as {task.copy.model} {what}")
         else:
+            self.timeouts[name] += 1
             self._recovery.convict(worker, task.copy.model, what)
 
     def _work_around(self, worker: Worker, running: list[Task]) -> None:

@@ -23,6 +23,7 @@ from ..._models.container import Capacity
 from ..._sidecar.lease_tree import LeaseTree, RevisionId
 from ..._threads.fork import after_fork
 from ..._threads.future import Future
+from ...runtimes._interface import WorkerTotals
 from ..channel import Kind, Message
 from ..payloads import FilesChanged, Ready, unpack
 from .balancer import Balancer
@@ -128,6 +129,15 @@ class Pool:
         with self._lock:
             processes = [worker.process for worker in self._workers if worker.is_ready]
         return sum(process.bytes_beyond_baseline() for process in processes)
+
+    def pids_of(self, model: Model) -> list[int]:
+        with self._lock:
+            return [copy.worker.process.activity.pid for copy in model.copies if copy.is_loaded]
+
+    def totals(self) -> WorkerTotals:
+        with self._lock:
+            running = sum(worker.is_ready for worker in self._workers)
+            return WorkerTotals(running, self._recovery.deaths, dict(self._limits.timeouts))
 
     def outage(self) -> str | None:
         with self._lock:

@@ -28,6 +28,7 @@ _KILLS = 4  # SIGKILL may come from outside, but not this often in a row.
 class Recovery:
     def __init__(self, workers: Workers, dispatcher: Dispatcher) -> None:
         self._workers, self._dispatcher = workers, dispatcher
+        self.deaths = 0
 
     def worker_ended(self, worker: Worker, code: int | None) -> None:
         """By itself, or by something outside."""
@@ -69,6 +70,7 @@ class Recovery:
     def replace(self, worker: Worker, what: str) -> None:
         """Ends the worker. Its tasks go to others, and its models are loaded again when needed."""
         running = set(worker.running())
+        self.deaths += 1
         self._workers.end(worker)
         for copy in list(worker.copies):
             self._dispatcher.forget(copy)

@@ -1,13 +1,14 @@
 """One record for each connected predictor, with what it last reported."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...base.events import Event, Events
-from ...contract.wire import PredictorStats, Served
+from ...contract.wire import PredictorStats, RequestError, Served, Traffic
+from ...shared.bounded import BoundedDict
 
 
 class LastReport(NamedTuple):
@@ -23,6 +24,7 @@ class PredictorState:
     id: str
     stream: object = field(default_factory=object)  # stands for its newest connection
     report: LastReport | None = None
+    traffic: BoundedDict[str, Traffic] = field(default_factory=lambda: BoundedDict(50_000))
 
     @property
     def label(self) -> str:
@@ -50,6 +52,20 @@ class Predictors:
 
     def entries(self, name: str) -> Iterator[tuple[PredictorState, Served]]:
         return ((state, entry) for state in self for entry in state.entries(name))
+
+    def traffic(self, name: str) -> Traffic | None:
+        """Of all that are connected together."""
+        parts = [state.traffic[name] for state in self if name in state.traffic]
+        if len(parts) <= 1:
+            return parts[0] if parts else None
+        return {
+            "requests": sum(part["requests"] for part in parts),
+            "errors": sum(part["errors"] for part in parts),
+            "failures": sum(part["failures"] for part in parts),
+            "recent_seconds": max(filter(None, (p["recent_seconds"] for p in parts)), default=None),
+            "last_error": _newest(part["last_error"] for part in parts),
+            "last_failure": _newest(part["last_failure"] for part in parts),
+        }
 
     def have_loaded(self, name: str) -> bool:
         return any(entry["revision"] for _, entry in self.entries(name))
@@ -87,6 +103,10 @@ class Predictors:
     def _tell_waiters(self) -> None:
         self._news.set()
         self._news.clear()
+
+
+def _newest(errors: Iterable[RequestError | None]) -> RequestError | None:
+    return max(filter(None, errors), key=lambda error: error["at"], default=None)
 
 
 class PendingReports(NamedTuple):

@@ -32,6 +32,7 @@ class Reports:
         if report["predictor"]["id"] != predictor or not all(map(_is_count, _numbers(report))):
             raise BadRequest("the report must have the route's id, and no count below 0")
         self._count(report)
+        state.traffic.update(report.get("traffic", {}))
         new = LastReport(report["predictor"], {}, {}, set(report.get("leases", ())), set())
         outdated: list[Outdated] = []
         failed = [e for e in report["models"] if _has_new_failure(e, state.entries(e["name"]))]
@@ -82,8 +83,10 @@ class Reports:
 
     def failure(self, entry: Served) -> Problem | None:
         """Its failure to load the revision that serves now, or a crash of that in a worker."""
-        failed = entry.get("setback")
-        if not failed or failed["revision"] != self._wanted_revision(entry):
+        failed, wanted = entry.get("setback"), self._wanted_revision(entry)
+        # Nothing holds a revision that has failed, so it may be evicted while the old one serves.
+        was_evicted = wanted is None and entry["revision"] is not None
+        if not failed or (failed["revision"] != wanted and not was_evicted):
             return None
         if not (failed["revision"] or entry["revision"]):  # a miss that we ourselves refused
             return None
@@ -102,6 +105,8 @@ class Reports:
         }
         if label := entry.get("label"):
             serving["label"] = label
+        if "workers" in entry:
+            serving["workers"] = entry["workers"]
         return serving
 
     def _count(self, report: Report) -> None:
@@ -111,6 +116,7 @@ class Reports:
             return
         memory.misses += news["misses"]
         memory.evictions += news["evictions"]
+        self._counters.reloads += max(news.get("reloads", news["evictions"]), 0)
         for code, count in news["failures"].items():
             memory.failures[error_for(code, "").code] += count  # so that the codes stay few
         for seconds in news["load_seconds"]:

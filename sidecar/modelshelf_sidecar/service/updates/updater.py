@@ -63,7 +63,7 @@ class Updater:
                 with holding(latest):
                     await self._refresh_others(state, besides=latest.version)
             if not (changed := before is None or before.revision != latest.revision):
-                message = f"{name!r} is still served by version {latest.version}, after a refresh"
+                message = f"{name!r} is still at version {latest.version}, after a refresh"
                 logs.event("refresh", name, message, version=latest.version, reason="a refresh")
         answer: Refreshed = {
             "changed": changed,

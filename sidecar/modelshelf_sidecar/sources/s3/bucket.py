@@ -113,7 +113,7 @@ class S3Bucket(SignedIn[S3Session]):
             self._note_region(access, page["ResponseMetadata"]["HTTPHeaders"])
             if lacking := _lacking(page):
                 raise UpstreamError(
-                    f"{self.identity} does not answer as S3, as its listing has no {lacking}: "
+                    f"{self.described} does not answer as S3, as its listing has no {lacking}: "
                     "check the endpoint"
                 )
             folders = [Folder(folder["Prefix"]) for folder in page.get("CommonPrefixes", ())]
@@ -139,7 +139,7 @@ class S3Bucket(SignedIn[S3Session]):
         status, headers = answer.status, answer.headers
         if status not in (200, 206):
             if self._note_region(access, headers):
-                raise Interrupted(f"{self.identity} keeps naming another region: set AWS_REGION")
+                raise Interrupted(f"{self.described} keeps naming another region: set AWS_REGION")
             code = _ERROR_CODE.search(answer.start_of_body())
             raise self._refusal("read", file.path, status, code[1].decode() if code else "")
         if _unquoted(headers.get("etag", file.tag)) != file.tag:  # Some servers ignore If-Match.
@@ -185,7 +185,7 @@ class S3Bucket(SignedIn[S3Session]):
             raise self._refusal(verb, key, status, code) from None
         except _NETWORK_FAULTS as error:
             what = f"cannot {verb} {self.address(key)}"
-            raise silence(what, self.identity, error, "AWS_CA_BUNDLE") from None
+            raise silence(what, self.described, error, "AWS_CA_BUNDLE") from None
         except (botocore.exceptions.BotoCoreError, OSError, RuntimeError) as error:
             # RuntimeError is how boto says that renewed credentials had expired already.
             raise UpstreamDenied(

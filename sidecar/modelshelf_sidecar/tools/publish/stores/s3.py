@@ -71,6 +71,6 @@ class S3Store(S3Bucket, Store):
 
     def _without_conditions(self) -> UpstreamError:
         return UpstreamError(
-            f"{self.identity} has no conditional writes (If-None-Match and If-Match), so two "
+            f"{self.described} has no conditional writes (If-None-Match and If-Match), so two "
             "publishers could take one number: upgrade the store, or upload versions by hand"
         )

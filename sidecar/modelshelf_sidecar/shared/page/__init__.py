@@ -15,7 +15,7 @@ def _allowed(source: str) -> str:
 
 
 _STYLE = _read("page.css")
-_SCRIPT = "".join(map(_read, ("text.js", "charts.js", "sections.js", "main.js")))
+_SCRIPT = "".join(map(_read, ("text.js", "charts.js", "sections.js", "table.js", "main.js")))
 
 HTML = Template(_read("page.html")).substitute(style=_STYLE, script=_SCRIPT).encode()
 HEADERS = {

@@ -16,23 +16,23 @@ function chart(id, spans, scale, marks) {
     id,
     texts("scale", scale),
     shape("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none" }, grid, ...marks(x)),
-    texts("times", [clock(start), "now"]),
+    texts("times", [clock(start), clock(end)]),
   );
 }
 
 // A time without requests has no rate, so it leaves a gap.
-function hitChart(spans) {
+function hitChart(spans, counts) {
   chart("hit-chart", spans, ["100%", "50%", "0%"], (x) => {
     const runs = [[]];
     for (const span of spans) {
-      if (span.hits + span.misses) runs.at(-1).push(span);
+      const [hits, misses] = counts(span);
+      if (hits + misses) runs.at(-1).push({ ...span, y: (100 * misses) / (hits + misses) });
       else runs.push([]);
     }
     return runs.filter((run) => run.length).flatMap((run) => {
-      const y = (span) => (100 * span.misses) / (span.hits + span.misses);
       const [first, last] = [run[0], run.at(-1)];
-      const points = run.map((span) => `L${x((span.start + span.end) / 2)} ${y(span)}`);
-      const d = `M${x(first.start)} ${y(first)}${points.join("")}H${x(last.end)}`;
+      const points = run.map((span) => `L${x((span.start + span.end) / 2)} ${span.y}`);
+      const d = `M${x(first.start)} ${first.y}${points.join("")}H${x(last.end)}`;
       return [shape("path", { class: "area", d: `${d}V100H${x(first.start)}Z` }), shape("path", { class: "curve", d })];
     });
   });

@@ -1,18 +1,36 @@
-// Asks the sidecar once a second, and heeds the controls. It sends nothing but that one GET.
+// Asks the sidecar or the gateway once a second, and heeds the controls. It sends nothing but that one GET.
 
 const PAUSE_MS = 1000;
 const PATIENCE_MS = 10_000;
-const SECTIONS = [showDisk, showTraffic, showPredictors, showFetches, showModels, showEvents];
+const SECTIONS = [showHealth, showDisk, showTraffic, showPredictors, showFetches, showModels, showEvents];
+const LAST_PAGE = 10 ** 9; // The sidecar gives the last that there is.
 
 const main = document.querySelector("main");
-const query = { search: "", group: "all", page: 0 };
+const query = queryInAddress();
 let isPaused = false;
+let shownAt; // when the sidecar last answered
 let timer;
 let asking;
 
+// The search, the group and the order stand in the address, so that a reload or a link keeps them.
+function queryInAddress() {
+  const saved = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+  return {
+    search: (saved.search ?? "").slice(0, 255),
+    group: Object.hasOwn(GROUPS, saved.group) ? saved.group : "all",
+    sort: COLUMNS.some(([, sort]) => sort && sort === saved.sort) ? saved.sort : "state",
+    page: /^\d{1,10}$/.test(saved.page) ? Number(saved.page) : 0,
+  };
+}
+
 function showLink(tone, words) {
-  fill("link", element("span", { className: `dot ${tone}` }, words));
+  fill("link", dot(tone, words));
   main.classList.toggle("stale", tone === "problem");
+}
+
+function showOutage(cause) {
+  const since = shownAt ? ` since ${clock(shownAt)}` : "";
+  showLink("problem", `${cause}${since}: ${isPaused ? "paused" : "trying again"}`);
 }
 
 function askForToken(refusal) {
@@ -25,10 +43,11 @@ function askForToken(refusal) {
 }
 
 function show(overview) {
-  query.page = overview.table.page;
+  if (!overview.health) return showLink("problem", "The sidecar is of an earlier release: open its own page");
+  [query.page, shownAt] = [overview.table.page, Date.now() / 1000];
   fill("source", overview.source);
   for (const section of SECTIONS) section(overview);
-  showLink(...(isPaused ? ["idle", "Paused"] : ["good", "Live"]));
+  showLink(...(isPaused ? ["idle", `Paused at ${clock(shownAt)}`] : ["good", "Live"]));
   main.hidden = false;
   byId("sign-in").hidden = true;
 }
@@ -45,30 +64,45 @@ async function update() {
       signal: AbortSignal.any([signal, AbortSignal.timeout(PATIENCE_MS)]),
     });
     if (response.status === 401) return askForToken(token ? "That is not its token." : "");
-    const answer = await response.json();
-    if (response.ok) show(answer);
-    else showLink("problem", answer.error.message);
+    if (response.ok) show(await response.json());
+    else showOutage(response.status === 503 ? "No answer from the sidecar" : `Refused with ${response.status}`);
   } catch (error) {
     if (signal.aborted) return;
     console.warn(error);
-    showLink("problem", "No answer from the sidecar: trying again");
+    showOutage("No answer");
   }
   if (!isPaused && !document.hidden) timer = setTimeout(update, PAUSE_MS);
 }
 
 function ask(change) {
   Object.assign(query, { page: 0 }, change);
+  history.replaceState(null, "", `#${new URLSearchParams(query)}`);
   byId("table").scrollTop = 0;
+  showOrder();
   update();
 }
 
+function showOrder() {
+  for (const [index, heading] of [...byId("headings").children].entries()) {
+    const direction = index < 2 ? "ascending" : "descending";
+    heading.ariaSort = COLUMNS[index][1] === query.sort ? direction : null;
+  }
+}
+
+for (const [index, [title, sort]] of COLUMNS.entries()) {
+  const content = sort ? element("button", { type: "button", onclick: () => ask({ sort }) }, title) : title;
+  byId("headings").append(element("th", { scope: "col", className: index > 1 ? "number" : "" }, content));
+}
+showOrder();
+
 for (const [group, label] of Object.entries(GROUPS)) {
-  const choice = element("input", { type: "radio", name: "group", checked: group === "all", onchange: () => ask({ group }) });
+  const choice = element("input", { type: "radio", name: "group", checked: group === query.group, onchange: () => ask({ group }) });
   byId("groups").append(element("label", {}, choice, label, element("small", { id: `total-${group}` })));
 }
-for (const [id, step] of [["previous", -1], ["next", 1]]) {
+for (const [id, step] of [["first", -LAST_PAGE], ["previous", -1], ["next", 1], ["last", LAST_PAGE]]) {
   byId(id).onclick = () => byId(id).ariaDisabled === "true" || ask({ page: Math.max(query.page + step, 0) });
 }
+byId("search").value = query.search;
 byId("search").oninput = (event) => ask({ search: event.target.value });
 byId("pause").onclick = (event) => {
   isPaused = !isPaused;

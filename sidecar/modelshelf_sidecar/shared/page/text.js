@@ -25,14 +25,22 @@ const small = (text) => element("small", {}, text);
 const sum = (items, key) => items.reduce((total, item) => total + item[key], 0);
 const number = (value) => value.toLocaleString("en");
 const counted = (value, one, many = `${one}s`) => `${number(value)} ${value === 1 ? one : many}`;
-const clock = (moment) => new Date(moment * 1000).toLocaleTimeString("en-GB");
+const dot = (tone, ...children) => element("span", { className: `dot ${tone}` }, ...children);
+
+// Times are of the clock and not "ago", so that they stay true on a page that stands still.
+function clock(moment) {
+  const date = new Date(moment * 1000);
+  const isToday = date.toDateString() === new Date().toDateString();
+  return isToday ? date.toLocaleTimeString("en-GB") : date.toLocaleString("en-GB");
+}
 
 function size(bytes) {
-  const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), 5);
+  const power = [0, 1, 2, 3, 4].find((each) => (bytes / 1024 ** each).toFixed(1) < 1024) ?? 5;
   return power ? `${(bytes / 1024 ** power).toFixed(1)} ${"KMGTP"[power - 1]}iB` : `${bytes} B`;
 }
 
 function duration(seconds) {
+  if (seconds < 0.01) return `${Number((seconds * 1000).toFixed(1))} ms`;
   if (seconds < 1) return `${Math.round(seconds * 1000)} ms`;
   if (seconds < 10) return `${Number(seconds.toFixed(1))} s`;
   if (seconds < 120) return `${Math.round(seconds)} s`;

@@ -1,0 +1,1 @@
+"""Open Inference over gRPC. It needs the extra `grpc`."""
