@@ -17,8 +17,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from gateway import gateway
+from grpc_load import calls_a_second
 from harness import RESULTS, Results, alternate, requests_a_second, spread
-from support.helpers import write
+from support.grpc_client import request_for
+from support.helpers import free_port, write
 from support.mlserver import mlserver
 from support.s3 import isolate_environment
 from support.sidecar import ask
@@ -78,11 +80,14 @@ def mebibytes(pid):
 
 def measure(results, folder, stack):
     answers = train(models := folder / "models")
-    ours = stack.enter_context(gateway(models, "--trust-code"))
+    ours = stack.enter_context(gateway(models, "--trust-code", "--grpc-listen", "127.0.0.1:0"))
     servers, cores = {"ours": (ours.port, ours.process)}, len(psutil.Process().cpu_affinity())
+    grpc_ports = {"ours": int(ours.grpc_address.rpartition(":")[2])}
     for workers in 0, cores:
-        started = mlserver(RESULTS.with_name("mlserver"), models, folder, workers, debug=False)
-        servers[f"MLServer, {workers} workers"] = stack.enter_context(started)
+        grpc_ports[name := f"MLServer, {workers} workers"] = free_port()
+        settings = {"debug": False, "grpc_port": grpc_ports[name]}
+        started = mlserver(RESULTS.with_name("mlserver"), models, folder, workers, **settings)
+        servers[name] = stack.enter_context(started)
     for port, _ in servers.values():
         for name, answer in answers.items():
             reply = ask(port, "POST", f"/v2/models/{name}/infer", REQUEST, HEADERS)
@@ -95,6 +100,12 @@ def measure(results, folder, stack):
         alone = rates.pop("alone")
         results.compare(f"{kind} models", rates.pop("ours"), rates, "a second", at_least=target)
         print(f"  plain loops on all cores     {spread(alone, 'a second')}")
+        messages = [request_for(f"{kind}{number}", REQUEST["inputs"]) for number in range(EACH)]
+        ways = {name: partial(calls_a_second, port, messages) for name, port in grpc_ports.items()}
+        rates = alternate(ways, ROUNDS)
+        results.compare(
+            f"{kind} models over gRPC", rates.pop("ours"), rates, "a second", at_least=2
+        )
     memory = {name: [mebibytes(process.pid)] for name, (_, process) in servers.items()}
     del memory["MLServer, 0 workers"]
     results.compare("memory with those", memory.pop("ours"), memory, "MiB", at_most=0.75)

@@ -66,6 +66,8 @@ def publish_and_report(
 
 
 def _store(model_uri: Address) -> "Store":
+    from modelshelf_sidecar.config.settings import one_setting
     from modelshelf_sidecar.tools.publish.stores import open_store
 
-    return open_store(parse_location(model_uri))
+    ready_file = one_setting("ready_file", {}, os.environ)
+    return open_store(parse_location(model_uri), ready_file)

@@ -78,16 +78,19 @@ def test_each_kind_of_address_and_label(registry, proxy, serve, name):
     name += """ it's "a"@b.c%"""
     for number in "1234":
         registry.add(name, number)
-    registry.alias(name, "Champion", 2)
+    for alias, version in {"Champion": 2, "1": 4, "Blue": 1, "blue": 2, "staging": 4}.items():
+        registry.alias(name, alias, version)
     stage = {"stage": "Production", "archive_existing_versions": False}
     registry.call("POST", "model-versions/transition-stage", name=name, version="3", **stage)
     ends = {"a": "@champion", "b": "/1", "c": "/Latest/", "d": "/Production", "e": "@no", "f": "/9"}
+    ends |= {"g": "@Blue", "h": "@1", "i": "/Staging"}
     sidecar = serve(*(f"--model={key}=models:/{name}{end}" for key, end in ends.items()))
 
-    assert [word(sidecar, key) for key in "abcd"] == ["2", "1", "4", "3"]
+    assert [word(sidecar, key) for key in "abcdgh"] == ["2", "1", "4", "3", "1", "4"]
+    assert "the stage staging names no version" in sidecar.load("i").message
     assert [word(sidecar, "b", version=v) for v in ("champion", "production", 4)] == ["2", "3", "4"]
     assert "the alias no names no version" in sidecar.load("e").message
-    assert "'9', which is no version there" in sidecar.load("f").message
+    assert "the number 9 names no version" in sidecar.load("f").message
     assert sidecar.load("a", version="other").refusal == (404, "not_found")
     assert (
         "the alias champion holds it below version 4"

@@ -2,6 +2,7 @@ import hashlib
 import json
 import os
 import pty
+import shutil
 import subprocess
 from contextlib import suppress
 
@@ -86,7 +87,7 @@ def test_a_new_model_has_no_latest_until_one_is_promoted(store, publish, sidecar
     promote(store.uri / "m", 1, "canary")
 
     assert sidecar.load("m").refusal == (404, "not_found")
-    assert "promote one" in sidecar.load("m").message
+    assert "names no version" in sidecar.load("m").message
     assert sidecar.load("m", version="canary").json["version"] == 1
     assert sidecar.client.refresh("m")["labels"]["canary"]["version"] == 1
     assert run("check", store.uri).returncode == 0
@@ -168,6 +169,11 @@ def test_what_is_flawed_is_refused_before_anything_is_written(store, publish, fi
         ({"m.onnx": "x"}, "m", "a model in one file"),
         ({"m.onnx": "x"}, "m.onnx", "a model in one file"),
         ({"m/1/w": "x"}, "m/2", "a version's folder"),
+        ({"4711/1/w": "x", "m/1/w": "x"}, "", "looks like a repository"),
+        *(
+            ({"m/1/w": "x", "m/LATEST": "x"}, address, "a part of the model")
+            for address in ("m/1/x", "m/canary", "m/LATEST", "m:canary", "m@canary")
+        ),
     ],
 )
 def test_an_address_where_it_would_break_a_model_is_refused(store, tmp_path, there, address, words):
@@ -245,6 +251,35 @@ def test_an_upload_that_goes_wrong_is_never_served(store, publish, relay, sideca
         assert "has not finished the version '2'" in run("check", store.uri).stdout
         with pytest.raises(ModelNotFound):
             promote(f"{store.uri}/m", 2)
+
+
+def test_a_predictor_falls_back_only_to_what_has_been_the_latest(store, publish, sidecar, attach):
+    publish("one")
+    publish("trial", promote=False)
+    publish("bad")
+    rollback(store.uri / "m")
+    publish("broken")
+
+    assert attach(sidecar).predict("m", None) == b"one"
+
+
+def test_the_number_that_a_label_names_is_not_given_again(store, publish):
+    publish("one")
+    promote(store.uri / "m", publish("trial", promote=False), "canary")
+    shutil.rmtree(store.uri / "m/2")
+
+    assert publish("another", promote=False) == 3
+
+
+def test_with_a_ready_file(store, publish, serve, monkeypatch):
+    monkeypatch.setenv("MODELSHELF_READY_FILE", "_SUCCESS")
+    store.put({"m/1/w": "one", "m/1/_SUCCESS": "", "m/2/w": "half"})
+
+    assert publish("trial", promote=False) == 3
+    sidecar = serve("--models", store.uri)
+    assert [sidecar.load("m", version=v).json["version"] for v in (None, 3)] == [1, 3]
+    with pytest.raises(InvalidModel, match="_SUCCESS"):
+        promote(store.uri / "m", 2)
 
 
 def test_the_commands(store, tmp_path):

@@ -124,6 +124,25 @@ def test_a_new_address_takes_over_with_no_failed_request(serve, bucket, attach, 
             change("fixed")
 
 
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_predictor_follows_a_correction_and_lets_go_whatever_the_repository_says(
+    serve, bucket, attach, tmp_path, depth
+):
+    bucket.put({"a/1/w": "first", "b/1/w": "second"})
+    flags = "--models", tmp_path / "empty", "--name-depth", depth
+    sidecar = serve(*flags, "--allow-source", bucket.uri)
+    sidecar.client.add("m", f"{bucket.uri}/a")
+    (predictor := attach(sidecar)).load("m")
+    until(lambda: sidecar.status("m")["predictors"])
+
+    sidecar.client.add("m", f"{bucket.uri}/mistyped")
+    until(lambda: sidecar.status("m")["predictors"][0]["error"])
+    sidecar.client.add("m", f"{bucket.uri}/b")
+    until(lambda: predictor.predict("m", None) == b"second")
+    sidecar.client.remove("m")
+    until(lambda: not predictor.stats()["loaded"])
+
+
 def test_a_fetch_from_the_old_address_does_not_win(serve, bucket, relay, background):
     bucket.put({"a/1/w": "first", "b/1/w": "second"})
     sidecar, gate = serve("--allow-source", bucket.uri), relay.gate_reads("a/")

@@ -103,7 +103,7 @@ def test_the_commands_take_labels_and_say_what_holds_a_version_back(sidecar, buc
     predictor.load("m", "canary")
     assert json.loads(say("pull", "m:canary", "--json"))["version"] == 2
     assert json.loads(say("pull", "m:x", "--json"))["name"] == "m:x"
-    for said in say("refresh", "m", "--wait"), say("status", "m"):
+    for said in say("refresh", "m", "--wait"), say("status", "m:canary"):
         assert "LATEST holds it below version 3" in said
         assert "version 2; that label holds it below version 3" in said
     assert "the label canary" in said
@@ -142,6 +142,7 @@ def test_each_route_of_the_gateway_takes_a_label_and_names_the_version(gateway, 
             reply = served.post(route, body, {"Content-Type": "application/json"})
             assert f"[{version}1]" in json.dumps(reply.json)
             assert reply.headers["Modelshelf-Version"] == str(version)
+    assert "'m' has no label 'new'" in served.predict("m/labels/new", [1]).json["error"]
     failed = served.predict("m/versions/2", [1])
     assert (failed.status, failed.headers["Modelshelf-Version"]) == (500, "2")
     [state] = served.get("/v1/models/m/labels/old").json["model_version_status"]

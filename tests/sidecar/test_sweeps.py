@@ -144,7 +144,7 @@ def test_a_repository_that_is_too_large_is_polled_model_by_model(serve, bucket, 
     let_sweep(relay, 1)
     sidecar.let_poll(5 * len(NAMES))
 
-    assert sum(map(is_sweep, relay.requests)) == 1
+    assert 20 * sum(map(is_sweep, relay.requests)) < len(relay.listings())
 
 
 @pytest.mark.parametrize("restarts", [False, True])

@@ -29,15 +29,16 @@ LOADER = "--loader", "support.loaders:load"
 
 
 class Gateway:
-    def __init__(self, flags, cache, env=None, host="127.0.0.1", port=None):
+    def __init__(self, flags, cache, env=None, host="127.0.0.1", port=None, wrapper=()):
         self.cache, self.host, self.port = cache, host, port or free_port()
         self._flags, self._env, self._log = flags, env or {}, cache.with_suffix(".log")
+        self._wrapper = wrapper
 
     def start(self):
         command = [forks.COMMAND, "gateway", "--listen", f"{self.host}:{self.port}", *self._flags]
         with self._log.open("w") as log:
             self.process = forks.popen(
-                command,
+                [*self._wrapper, *command],
                 env=environment({"MODELSHELF_CACHE_DIR": self.cache, **self._env}),
                 imports=forks.ml_libraries,
                 cwd=Path(__file__).parent.parent,

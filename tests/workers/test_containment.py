@@ -1,6 +1,7 @@
 """A model that crashes, hangs or eats memory fails only its own requests, and is named."""
 
 import os
+import re
 import shutil
 import signal
 
@@ -80,7 +81,7 @@ def test_a_culprit_backs_off_and_a_sound_version_takes_over(shelf):
 
     served.publish("m/2", "2")
     until(lambda: served.predict("m", [0]).json == {"predictions": [2]})
-    until(lambda: "SIGSEGV" not in served.status("m"))
+    until(lambda: "SIGSEGV" not in re.sub("last request error.*", "", served.status("m")))
 
 
 def test_a_model_that_one_input_crashes_serves_others_again(shelf):

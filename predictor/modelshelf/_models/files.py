@@ -92,12 +92,12 @@ class FileSource:
         if failed and any(self._has_failed(step) for _, step in failed.all_steps()):
             yield from [Candidate(key, lower_steps=True)] * FALLBACK_VERSIONS
         if version is None:
-            yield from (Candidate((name, lower)) for lower in self._versions_below_latest(name))
+            yield from (Candidate((name, lower)) for lower in self._earlier_latests(name))
 
     def _lease_step(self, candidate: Candidate, within: tuple[str, ...]) -> LeaseTree:
         (name, version), step = candidate.key, self.lease(candidate, within)
         if candidate.lower_steps and version is None and self._has_failed(step):
-            for lower in self._versions_below_latest(name):
+            for lower in self._earlier_latests(name):
                 step.close()
                 step = self.lease(Candidate((name, lower), lower_steps=True), within)
                 if not self._has_failed(step):
@@ -107,9 +107,11 @@ class FileSource:
     def _has_failed(self, step: LeaseTree) -> bool:
         return self._revisions[step.revision_id].failed_as_step
 
-    def _versions_below_latest(self, name: str) -> list[int]:
+    def _earlier_latests(self, name: str) -> list[int]:
+        """Never one that was published as a trial, or rolled back."""
         with suppress(ModelShelfError):
             status = self._transport.run(calls.model(name, at_source=True))
             if (latest := status["latest"]) is not None:
-                return [v for v in status["versions"] if v < latest][::-1][:FALLBACK_VERSIONS]
+                lower = [v for v in reversed(status["versions"]) if v < latest]
+                return status.get("served_before", lower)[:FALLBACK_VERSIONS]
         return []

@@ -65,7 +65,7 @@ def stats(arguments: Namespace) -> None:
 def status(arguments: Namespace) -> None:
     """show the version wanted, the one that each predictor serves, and why they differ"""
     sidecar = _sidecar(arguments)
-    model = sidecar.run(calls.model(_name_alone(arguments.model)))
+    model = sidecar.run(calls.model(_name_of(sidecar, arguments.model)))
     predictors = [] if arguments.json else sidecar.run(calls.stats())["predictors"]
     _show.answer(arguments, model, _show.status(model, predictors))
 
@@ -85,7 +85,7 @@ def refresh(arguments: Namespace) -> None:
     if arguments.all:
         refresh_all(sidecar, arguments)
         return
-    with progress_bar(sidecar, name := _name_alone(arguments.model)):
+    with progress_bar(sidecar, name := _name_of(sidecar, arguments.model)):
         answer = sidecar.run(calls.refresh(name, arguments.wait))
     _show.answer(arguments, answer, _show.refreshed(name, answer))
 
@@ -105,7 +105,9 @@ def verify(arguments: Namespace) -> None:
 
 def pin(arguments: Namespace) -> None:
     """keep a model's latest on disk"""
-    sidecar, name = _sidecar(arguments), _name_alone(arguments.model)
+    name, label = _name_and_version_or_label(sidecar := _sidecar(arguments), arguments.model)
+    if parse_version(label) is not None:
+        raise BadRequest(f"this command follows the latest version: give just the name {name!r}")
     with progress_bar(sidecar, name):
         answer = sidecar.run(calls.pin(name))
     _show.answer(arguments, answer, f"pinned {name}")
@@ -166,6 +168,11 @@ def _name_and_version_or_label(sidecar: Transport, model: str) -> tuple[str, str
                 return name, None
         return parse_name(labelled[1]), labelled[2]
     return name, version
+
+
+def _name_of(sidecar: Transport, model: str) -> str:
+    """For a command that covers all of a model's labels, so one may be given."""
+    return _name_and_version_or_label(sidecar, _name_alone(model))[0]
 
 
 def _name_alone(model: str) -> str:

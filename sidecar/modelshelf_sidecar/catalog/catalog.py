@@ -100,6 +100,11 @@ class Catalog:
         # A release may well overwrite LATEST between our listing and our read of it.
         return await _ask(source, lambda: source.retries.run(look, after=Changed))
 
+    async def served_before(self, name: str, version: int) -> list[int]:
+        if (source := self.source_of(name)) is None:
+            raise self._unknown(name)
+        return await _ask(source, lambda: self._find(name, source, None).served_before(version))
+
     async def names(self) -> tuple[list[str], str | None]:
         """All that may be models, sorted, and a notice if the repository looks like none."""
         if (repository := self.repository) is None:

@@ -8,7 +8,7 @@ from typing import Self
 
 from .. import formats
 from ..contract.errors import InvalidModel, ModelNotFound
-from ..contract.markers import LABELS, LATEST, NO_VERSION
+from ..contract.markers import HISTORY, LABELS, LATEST, NO_VERSION
 from ..contract.names import Version, is_label, version_number
 from ..shared.bounded import BoundedDict
 from ..sources.base import File, RemoteSource, Source
@@ -18,6 +18,7 @@ from .lookup import Held
 from .revision import Revision
 
 _MAX_LATEST_BYTES = 256
+_MAX_HISTORY_BYTES = 4096
 _HUB_FOLDERS = {"refs", "snapshots"}
 _DOTTED = re.compile(r"v?\d+(\.\d+)+", re.ASCII | re.IGNORECASE)
 
@@ -162,11 +163,21 @@ class Layout:
         if (word := self.word_in(file)) == NO_VERSION:
             raise ModelNotFound(
                 f"{self.source.latest_is} names no version of {self.source} yet: "
-                "promote one, or ask for one by its number"
+                "let it name one, or ask for one by its number"
             )
         if version_number(word) is None and not self._folders:
             return None  # Some training tools write a file of that name among the weights.
         return self._version_in(file, word)
+
+    def served_before(self, version: int) -> list[int]:
+        """The versions that were the latest before that one, the last first."""
+        if not self.source.keeps_history:
+            return []
+        file = next((f for f in self._listing.below(LABELS) if f.path == HISTORY), None)
+        lower = [number for number in self.versions if number < version]
+        earlier = read_history(self.source, file) if file else lower
+        there = set(self.versions) - {version}
+        return [number for number in dict.fromkeys(reversed(earlier)) if number in there]
 
     def label_file(self, label: str) -> File | None:
         if len(files := self._label_files.get(label, [])) > 1:
@@ -219,6 +230,11 @@ class Layout:
             if key:
                 _words[key] = word
         return word
+
+
+def read_history(source: Source, file: File) -> list[int]:
+    words = source.read_start(file._replace(path=HISTORY), _MAX_HISTORY_BYTES).split()
+    return [int(word) for word in words if word.isdigit()]
 
 
 def _without_folder_markers(files: list[File]) -> tuple[File, ...]:

@@ -14,7 +14,13 @@ from ..contract.allowed import parse_prefix
 from ..contract.durations import parse_duration
 from ..contract.environments import parse_environments
 from ..contract.errors import BadRequest
-from ..contract.locations import Location, parse_location, parse_path, parse_repository
+from ..contract.locations import (
+    Location,
+    RegistryLocation,
+    parse_location,
+    parse_path,
+    parse_repository,
+)
 from ..contract.names import parse_name
 from ..contract.sizes import parse_size
 from .file import Entry
@@ -65,6 +71,10 @@ def _named_models(entries: list[str | Entry], base: Path) -> dict[str, NamedMode
         if not entry["uri"].strip():
             raise BadRequest(f"{name!r} has no address: give it a uri")
         location = parse_location(entry["uri"], base)
+        if isinstance(location, RegistryLocation) and not location.name:
+            raise BadRequest(
+                f"{location} is a whole registry: name a model, or give it to --models"
+            )
         selection = parse_selection(entry.get("include", ()), entry.get("exclude", ()))
         model = NamedModel(location, selection)
         if models.setdefault(name, model) != model:

@@ -24,7 +24,7 @@ _CLOUD = re.compile(rf"(?P<scheme>gs|az)://{_IN_BUCKET}", _FLAGS)
 # KServe puts a colon before the revision.
 _HUB = re.compile(r"hf://(\w[\w.-]*/\w[\w.-]*)(?:[@:]([^\s?/.][^\s?]*?))?/*", _FLAGS)
 # As MLflow reads it: a name may have an @ in it, and the last one begins the alias.
-_REGISTRY = re.compile(r"models:/([^/:]*?)(?:[/@]([\w-]+))?/*", re.IGNORECASE)
+_REGISTRY = re.compile(r"models:/([^/:]*?)([/@][a-z0-9_-]+)?/*", re.IGNORECASE)
 _WEB = re.compile(
     rf"(?P<scheme>https?)://(?:(?P<login>[^/?#]*)@)?(?P<host>{_HOST})(?::(?P<port>\d{{1,5}}))?"
     r"(?P<path>/[^?#]*)?(?:\?(?P<query>[^#]*))?(?:#.*)?",
@@ -105,12 +105,10 @@ class WebLocation:
 @dataclass(frozen=True)
 class RegistryLocation:
     name: str  # of a registered model, or empty for all of them
-    follows: str = "latest"  # or an alias or a stage in lower case, or a version's number
+    follows: str = "/latest"  # or "@" and an alias, or "/" and a number or a stage in lower case
 
     def __str__(self) -> str:
-        if self.follows == "latest" or self.follows.isdecimal():
-            return f"models:/{self.name}/{self.follows}" if self.name else "models:/"
-        return f"models:/{self.name}@{self.follows}"
+        return f"models:/{self.name}{self.follows}".replace("//latest", "/")
 
 
 Location = LocalLocation | BucketLocation | HubLocation | WebLocation | RegistryLocation
@@ -215,16 +213,16 @@ def _key(match: re.Match[str]) -> str:
 
 
 def _registry_location(match: re.Match[str]) -> RegistryLocation:
-    name, follows = match[1], (match[2] or "latest").lower()
-    is_alias = match[2] and match[0][match.start(2) - 1] == "@"
-    if follows.isdecimal() and (is_alias or not name or not follows.isascii()):
+    name, follows = match[1], match[2] or "/latest"
+    if not name.isprintable() or name.endswith("@") or (not name and (match[2] or "@")[0] == "/"):
         raise BadRequest(
-            f"{match[0]!r:.200} has a number for an alias: write models:/NAME/3 for a version, "
-            "or give the alias a name with a letter in it"
+            f"{match[0]!r:.200} is not complete: write it like models:/churn@champion, "
+            "models:/churn/3 or, for all models, models:/@champion"
         )
-    if not (name.isprintable() and not name.endswith("@")):
-        raise BadRequest(f"{match[0]!r:.200} is not complete: write it like models:/churn@champion")
-    return RegistryLocation(name, (follows.lstrip("0") or "0") if follows.isdecimal() else follows)
+    if follows.startswith("/") or follows.lower() == "@latest":
+        word = follows[1:].lower()
+        follows = f"/{(word.lstrip('0') or '0') if word.isdecimal() else word}"
+    return RegistryLocation(name, follows)
 
 
 def _web_location(match: re.Match[str]) -> WebLocation:

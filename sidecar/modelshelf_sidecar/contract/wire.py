@@ -181,6 +181,7 @@ class ModelStatus(TypedDict):
     predictors: list[Serving]
     last_error: Problem | None
     last_checked: float | None
+    served_before: NotRequired[list[int]]  # the last first; only when the source is asked
     traffic: NotRequired[Traffic]
     held_by: NotRequired[str]
     labels: NotRequired[dict[str, Label]]

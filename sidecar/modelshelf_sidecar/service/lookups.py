@@ -34,6 +34,7 @@ class Lookups:
         self._clock = timing.clock
         # Why a configured address holds nothing: by the model's name, or "" for the repository.
         self.missing_roots: BoundedDict[str, str] = BoundedDict(100)
+        self._were_added: BoundedDict[str, None] = BoundedDict(10_000)
         self._not_found = NotFound(catalog, timing.not_found_seconds, timing.clock)
 
     async def look_up(
@@ -64,7 +65,7 @@ class Lookups:
     ) -> Lookup:
         """For a name and version that a caller has given, and that may well not exist."""
         look_up = partial(self.look_up, state, [version], flawed)
-        with self._missing_root_is_an_outage(state.name):
+        with self._removal_is_no_outage(state.name), self._missing_root_is_an_outage(state.name):
             return await self._not_found.unless_ruled_out(state, version, look_up)
 
     async def preview(self, name: str) -> Lookup:
@@ -73,7 +74,7 @@ class Lookups:
             return await self.look_up_requested(state, None)
 
     def raise_if_just_refused(self, name: str, version: Version) -> None:
-        with self._missing_root_is_an_outage(name):
+        with self._removal_is_no_outage(name), self._missing_root_is_an_outage(name):
             self._not_found.raise_if_recent(name, version)
 
     def start_afresh(self, state: ModelState) -> None:
@@ -84,8 +85,10 @@ class Lookups:
             source.assume_changed()
 
     def forget(self, state: ModelState) -> None:
+        """For a name that is being added or removed."""
         self.start_afresh(state)
         self.missing_roots.pop(state.name, None)
+        self._were_added[state.name] = None
         self._not_found.clear_all(state.name)
 
     def record_answer(
@@ -93,6 +96,8 @@ class Lookups:
     ) -> None:
         self._table.record_check(state, lookup, error)
         self.missing_roots.pop(self._root_of(state.name), None)
+        if state.name not in self._catalog.named:  # The repository has it.
+            self._were_added.pop(state.name, None)
         self._not_found.clear(state.name, [*lookup.versions, *lookup.labels])
 
     def record_failure(
@@ -113,6 +118,17 @@ class Lookups:
 
     def _root_of(self, name: str) -> str:
         return name if name in self._catalog.named else ""
+
+    @contextmanager
+    def _removal_is_no_outage(self, name: str) -> Iterator[None]:
+        """Only "not found" makes a predictor let go of a model that has been removed."""
+        try:
+            yield
+        except (UpstreamError, BadRequest):
+            is_removed = name in self._were_added and name not in self._catalog.named
+            if is_removed and self._predictors.have_loaded(name):
+                raise ModelNotFound(f"{name!r} has been removed: add it again") from None
+            raise
 
     @contextmanager
     def _missing_root_is_an_outage(self, name: str) -> Iterator[None]:

@@ -54,7 +54,7 @@ class Maintenance:
         self._background.start("deleting leftovers", self._keep_retrying_leftovers)
         for fetch in unfinished:
             self._background.start("resuming a fetch", partial(self._resume, fetch))
-        self.fetch_lost_pins()
+        self._fetch_lost_pins()
 
     async def preload(
         self, names: Iterable[str], on_outage: Callable[[], None] = lambda: None
@@ -132,9 +132,9 @@ class Maintenance:
         for snapshot in await threads.CACHE_FOLDER.run(lambda: list(gone)):
             self._index.mark_damaged(snapshot)
         self._events.publish(Event("report", {}))
-        self.fetch_lost_pins()
+        self._fetch_lost_pins()
 
-    def fetch_lost_pins(self) -> None:
+    def _fetch_lost_pins(self) -> None:
         lost = [name for name in self._table.pins if not self._table.serving(name, None)]
         self._background.start("fetching pinned models", partial(self.preload, lost))
 

@@ -216,8 +216,9 @@ class Shelf:
 
     async def add(self, name: str, uri: str) -> bool:
         """False if the name had that address already."""
-        if (changed := await self._added.add(name, uri)) and name in self.table.pins:
-            self.maintenance.fetch_lost_pins()
+        changed = await self._added.add(name, uri)
+        if changed and (name in self.table.pins or self.predictors.have_loaded(name)):
+            self.background.start("fetching a model", partial(self.maintenance.preload, [name]))
         return changed
 
     async def remove(self, name: str) -> bool:

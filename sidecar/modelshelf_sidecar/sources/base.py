@@ -89,6 +89,11 @@ class Source(ABC):
         return USUAL_RETRIES
 
     @property
+    def keeps_history(self) -> bool:
+        """If False, nothing tells which versions were the latest before."""
+        return True
+
+    @property
     def latest_is(self) -> str:
         """What names the latest version here, for messages."""
         return "LATEST"

@@ -3,6 +3,7 @@
 import time
 from bisect import bisect_right
 from collections.abc import Iterable
+from contextlib import suppress
 
 from ..base import threads
 from ..base.tasks import for_each, in_steps
@@ -35,6 +36,8 @@ class ModelStatuses:
         else:
             async with self._shelf.models.waiting():
                 status = await self._status_at_source(name)
+                if ask_source and (latest := status["latest"]) is not None:
+                    status["served_before"] = await self._served_before(name, latest)
         here = {(s.revision, s.path): s for s in (self._table.cached(name) or _NOTHING).snapshots}
         for shown in status["snapshots"]:
             snapshot = here.get((shown["revision"], shown["path"]))
@@ -152,6 +155,11 @@ class ModelStatuses:
             status["latest"], status["format"] = revision.version, revision.format
             status["bytes"] = revision.size
         return _with_hold(status, lookup.held)
+
+    async def _served_before(self, name: str, version: int) -> list[int]:
+        with suppress(ModelShelfError):
+            return await self._shelf.catalog.served_before(name, version)
+        return []
 
     def _own_error(self, name: str) -> Problem | None:
         state, model = self._table.get(name), self._table.cached(name)

@@ -4,7 +4,7 @@ A registered model has a folder for each version, a file in LABELS for each alia
 LATEST that holds the version that its address follows.
 """
 
-from collections.abc import Generator, Iterator
+from collections.abc import Collection, Generator, Iterator
 from dataclasses import dataclass, field, replace
 
 import msgspec
@@ -29,7 +29,7 @@ class RegistrySource(RemoteSource):
     takes_uploads = False
 
     registry: Registry
-    follows: str  # an alias, a stage, a version's number or "latest"
+    follows: str  # as in RegistryLocation
     path: str  # empty, a model's name, or that and a path in the model
     # What the registry last said of the model, so that all of one listing agrees.
     _seen: list[RegisteredModel] = field(default_factory=list, compare=False)
@@ -41,8 +41,8 @@ class RegistrySource(RemoteSource):
 
     @property
     def key(self) -> str:
-        workspace = self.registry.server.workspace
-        return f"models:{self.host}#{workspace}@{self.follows}/{self.path}".removesuffix("/")
+        workspace, follows = self.registry.server.workspace, self.follows.replace("/", ":")
+        return f"models:{self.host}#{workspace}{follows}/{self.path}".removesuffix("/")
 
     @property
     def host(self) -> str:
@@ -54,7 +54,13 @@ class RegistrySource(RemoteSource):
 
     @property
     def latest_is(self) -> str:
-        return "its address" if self.follows.isdecimal() else f"the alias {self.follows}"
+        word, is_alias = self.follows[1:], self.follows.startswith("@")
+        kind = "the alias" if is_alias else "the number" if word.isdecimal() else "the stage"
+        return f"{kind} {word}"
+
+    @property
+    def keeps_history(self) -> bool:
+        return self.follows == "/latest"
 
     @property
     def if_missing(self) -> str:
@@ -80,8 +86,7 @@ class RegistrySource(RemoteSource):
             self._seen[:] = filter(None, [api.model_named(self.registry.server, name)])
         if not self._seen or not (versions := self.registry.versions(self._seen[0])):
             return iter(())
-        number = int(self.follows) if self.follows.isdecimal() else None
-        latest = {**self._labels(), "latest": max(versions)}.get(self.follows, number)
+        latest = _followed(self.follows, self._seen[0], versions)
         folders = map(Folder, [LABELS, *map(str, versions)])
         return iter([_text_file(LATEST, NO_VERSION if latest is None else latest), *folders])
 
@@ -158,6 +163,17 @@ class RegistrySource(RemoteSource):
         if contents is None:
             raise changed(self.child(file.path))
         return contents.artifacts, file._replace(path=path)
+
+
+def _followed(follows: str, model: RegisteredModel, versions: Collection[int]) -> int | None:
+    word = follows[1:]
+    if follows.startswith("@"):  # Its exact spelling wins.
+        aliases = sorted(model.aliases, key=lambda alias: alias.alias != word)
+        return next((a.version for a in aliases if a.alias.lower() == word.lower()), None)
+    if word.isdecimal():
+        return int(word) if int(word) in versions else None
+    staged = (v.version for v in model.latest_versions if v.current_stage.lower() == word)
+    return max(versions) if word == "latest" else next(staged, None)
 
 
 def _text_file(path: str, content: object) -> File:

@@ -80,7 +80,8 @@ class Examiner:
                 for pattern in self.selection.unmatched([*all_files.own_paths, *beside]):
                     found.append(f"{pattern!r} matches no path from inside the version's folder")
         model: ModelFound = {"name": name, "latest": latest, "versions": versions}
-        return model, [finding(what, name) for what in found]
+        # LATEST and each label that name a flawed version all run into that flaw.
+        return model, [finding(what, name) for what in {str(w): w for w in found}.values()]
 
     def _as_loaded(
         self, revision: Revision, described: VersionFound

@@ -15,14 +15,15 @@ from .stores.base import Store
 
 def promote(store: Store, version: Version, label: str | None) -> int:
     """`version` may be another label. Returns its number."""
-    numbers: list[int] = []  # Later tries keep to the first one's, wherever a label has moved.
+
+    def number_in(folder: ModelFolder) -> int:
+        _check_has_versions(folder)
+        return next((revision.version for revision in folder.layout.candidates(version)), 0)
+
+    number = change(store, number_in)
 
     def attempt(folder: ModelFolder) -> int:
-        _check_has_versions(folder)
-        if not numbers:
-            candidate = next(folder.layout.candidates(version), None)
-            numbers.append(candidate.version if candidate else 0)
-        folder.check_can_serve(number := numbers[0])
+        folder.check_can_serve(number)
         if label is None:
             make_latest(hold_latest(folder), number)
         else:
@@ -35,27 +36,19 @@ def promote(store: Store, version: Version, label: str | None) -> int:
 
 def rollback(store: Store) -> int:
     """Returns the version that serves now."""
-    targets: list[int] = []  # A write that seemed to fail may have got through: go back only once.
+    target = None
 
     def attempt(folder: ModelFolder) -> int:
+        nonlocal target
         _check_has_versions(folder)
-        if folder.latest in targets:
-            return targets[-1]
-        history = _history(folder)
-        while history and (history[-1] == folder.latest or not folder.can_serve(history[-1])):
-            history.pop()
-        if not history:
-            raise ModelNotFound(
-                f"no version that served before is left at {folder.source}: "
-                f"promote one instead, and {folder.layout.choices()}"
-            )
-        targets[:] = history[-1:]
-        if (held := hold_latest(folder)).latest != folder.latest:
-            return attempt(held)
-        if not _goes_by_numbers(held, history):
-            held.write_history(history)
-        held.write_latest(history[-1])
-        return history[-1]
+        if target is not None and folder.latest == target:  # An earlier try did get through.
+            return target
+        _history_after_rollback(folder)  # So that a refusal comes before anything is written.
+        history = _history_after_rollback(folder := hold_latest(folder))
+        if not _goes_by_numbers(folder, history):
+            folder.write_history(history)
+        folder.write_latest(target := history[-1])
+        return target
 
     return change(store, attempt)
 
@@ -81,6 +74,18 @@ def _history(folder: ModelFolder) -> list[int]:
         return [*(stored or ())]
     earlier = [n for n in folder.layout.versions if n < latest] if stored is None else stored
     return [*earlier] if earlier[-1:] == [latest] else [*earlier, latest]
+
+
+def _history_after_rollback(folder: ModelFolder) -> list[int]:
+    history = _history(folder)
+    while history and (history[-1] == folder.latest or not folder.can_serve(history[-1])):
+        history.pop()
+    if not history:
+        raise ModelNotFound(
+            f"no version that served before is left at {folder.source}: "
+            f"promote one instead, and {folder.layout.choices()}"
+        )
+    return history
 
 
 def _goes_by_numbers(folder: ModelFolder, history: list[int]) -> bool:

@@ -7,10 +7,11 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TypeVar
 
-from ...catalog.choice import check_complete, check_servable
+from ...catalog.choice import check_complete, check_servable, with_wanted_files
 from ...catalog.listing import list_folder
-from ...catalog.versions import Layout
-from ...contract.errors import InvalidModel, ModelInUse
+from ...catalog.selection import Selection
+from ...catalog.versions import Layout, read_history
+from ...contract.errors import InvalidModel, ModelInUse, ModelShelfError
 from ...contract.markers import HISTORY, LATEST, NO_VERSION
 from ...contract.names import version_number
 from ...sources.base import Changed, File
@@ -31,7 +32,10 @@ class ModelFolder:
         # It is listed, since a HEAD of a missing key needs wider rights on S3.
         folder, _, name = HISTORY.partition("/")
         listed = (e for e in self.source.child(folder).entries(name) if isinstance(e, File))
-        self._history_file = next((file for file in listed if file.path == name), None)
+        try:
+            self._history_file = next((file for file in listed if file.path == name), None)
+        except ModelShelfError as error:  # The user's address is the model's.
+            raise type(error)(str(error).replace(f"/{HISTORY}", "")) from None
         self.listing = list_folder(self.source)
         self.layout = Layout(self.source, self.source, self.listing)
 
@@ -44,13 +48,16 @@ class ModelFolder:
 
     @cached_property
     def stored_history(self) -> list[int] | None:
-        if (file := self._history_file) is None:
-            return None
-        words = self.source.read_start(file._replace(path=HISTORY), 1 << 16).split()
-        return [int(word) for word in words if word.isdigit()]
+        return read_history(self.source, self._history_file) if self._history_file else None
+
+    def labelled(self) -> list[int]:
+        """What the labels say, even where that is not there."""
+        files = filter(None, map(self.layout.label_file, self.layout.labels))
+        return [version_number(self.layout.word_in(file)) or 0 for file in files]
 
     def check_can_serve(self, version: int) -> None:
-        check_servable(revision := next(self.layout.candidates(version)))
+        listed = next(self.layout.candidates(version))
+        check_servable(revision := with_wanted_files(listed, Selection(), self.store.ready_file))
         check_complete(revision)
 
     def can_serve(self, version: int) -> bool:

@@ -80,9 +80,7 @@ class Upload:
 
         def send(name: str) -> None:
             with reading(file := self._revision.local_root / self.files[name].path):
-                file.open(
-                    "rb"
-                ).close()  # so that a file that cannot be read is not the store's fault
+                file.open("rb").close()  # If this fails, the store is not to blame.
             store.upload(f"{folder}/{name}", file, count)
 
         with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:

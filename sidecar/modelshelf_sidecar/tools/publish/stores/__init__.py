@@ -7,7 +7,13 @@ from .base import Store
 from .local import LocalStore
 
 
-def open_store(location: Location) -> Store:
+def open_store(location: Location, ready_file: str | None) -> Store:
+    store = _open(location)
+    store.ready_file = ready_file
+    return store
+
+
+def _open(location: Location) -> Store:
     if isinstance(location, LocalLocation):
         return LocalStore(location.path)
     if not isinstance(location, BucketLocation):

@@ -32,6 +32,7 @@ class Store(ABC):
     """Paths are relative to `source`, which is one model's folder."""
 
     source: Source
+    ready_file: str | None = None  # what its sidecars take to say that a version is complete
 
     @abstractmethod
     def write_if(self, path: str, content: bytes, expected: File | None) -> bool:
