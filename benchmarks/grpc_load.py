@@ -1,4 +1,4 @@
-"""Load for a gRPC server. It writes HTTP/2 frames itself, since grpcio's client would take a core."""
+"""Load for a gRPC server. It writes the frames itself, since grpcio's client would take a core."""
 
 import random
 import socket
@@ -46,7 +46,8 @@ def calls_a_second(port, messages, at_once=32, seconds=3):
         end, under_way, answered = time.perf_counter() + seconds, at_once, 0
         while under_way:
             link.sendall(unsent)
-            assert (received := link.recv(1 << 16)), "the server hung up"
+            received = link.recv(1 << 16)
+            assert received, "the server hung up"
             unsent, unread = b"", unread + received
             while len(unread) >= (size := 9 + int.from_bytes(unread[:3], "big")):
                 kind, flags, stream = struct.unpack_from(">BBI", unread, 3)

@@ -24,14 +24,14 @@ def seconds(work):
     return time.perf_counter() - began
 
 
-def requests_a_second(url, body, headers=(), paths=()):
+def requests_a_second(url, body, headers=(), paths=(), seconds=3):
     """Of POSTs, under wrk. With `paths`, each goes to one of those at random."""
     with tempfile.NamedTemporaryFile("w") as script:
         print(f'wrk.method = "POST"\nwrk.body = {json.dumps(body)}', file=script)
         if paths:
             print(_AT_RANDOM % ", ".join(map(json.dumps, paths)), file=script)
         script.flush()
-        command = [os.environ["WRK"], "-t1", "-c32", "-d3s", "-s", script.name, url]
+        command = [os.environ["WRK"], "-t1", "-c32", f"-d{seconds}s", "-s", script.name, url]
         command += (f"-H{name}: {value}" for name, value in dict(headers).items())
         report = subprocess.check_output(command, text=True)
     assert "Non-2xx" not in report, report

@@ -1,48 +1,45 @@
-"""What counting costs: the gateway as it is and scraped, beside itself with no counting."""
+"""What counting costs: the gateway as it is, beside itself with no counting."""
 
 import json
+import signal
 import tempfile
-import threading
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from harness import Results, alternate, requests_a_second
+from harness import Results, alternate, requests_a_second, seconds, spread
 from support.gateway import LOADER, Gateway
 from support.helpers import write
 from support.quick import after
 from support.s3 import isolate_environment
 
-NAMES, ROUNDS, SCRAPE_SECONDS = [f"m{number}" for number in range(150)], 15, 15
-NO_COUNTING = """
+NAMES, ROUNDS = [f"m{number}" for number in range(150)], 100
+# One gateway does both, since two alike differ by more than counting costs.
+SWITCH = """
+import signal
 from modelshelf.gateway._observer import Observer
-Observer.count = lambda *_: None
+for number, count in (signal.SIGUSR1, Observer.count), (signal.SIGUSR2, lambda *_: None):
+    signal.signal(number, lambda *_, count=count: setattr(Observer, "count", count))
 """
 
 
-def rate(gateway):
+def rate(gateway, switch):
+    gateway.process.send_signal(switch)
+    gateway.get("/ping")
     paths = [f"/v1/models/{name}:predict" for name in NAMES]
     return requests_a_second(
-        f"http://127.0.0.1:{gateway.port}", json.dumps({"instances": [1]}), paths=paths
+        f"http://127.0.0.1:{gateway.port}", json.dumps({"instances": [1]}), paths=paths, seconds=1
     )
 
 
 def measure(results, folder, stack):
     flags = "--models", write(folder / "models", {f"{n}/w": "echo" for n in NAMES}), *LOADER
-    counting = Gateway(flags, folder / "counting", wrapper=after()).start()
-    stack.callback(counting.kill)
-    plain = Gateway(flags, folder / "plain", wrapper=after(NO_COUNTING)).start()
-    stack.callback(plain.kill)
-    stack.callback((stop := threading.Event()).set)
-
-    def scrape():
-        while not stop.wait(SCRAPE_SECONDS):
-            counting.get("/metrics")
-
-    threading.Thread(target=scrape).start()
-    rates = alternate(
-        {"ours": partial(rate, counting), "no counting": partial(rate, plain)}, ROUNDS
-    )
+    gateway = Gateway(flags, folder / "cache", wrapper=after(SWITCH)).start()
+    stack.callback(gateway.kill)
+    switches = {"ours": signal.SIGUSR1, "no counting": signal.SIGUSR2}
+    rates = alternate({way: partial(rate, gateway, s) for way, s in switches.items()}, ROUNDS)
+    scrapes = [seconds(partial(gateway.get, "/metrics")) for _ in range(9)]
+    print(f"a scrape with {len(NAMES)} models: {spread(scrapes, 'ms')}")
     results.compare("requests with metrics", rates.pop("ours"), rates, "a second", at_least=0.95)
 
 
