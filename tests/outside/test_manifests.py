@@ -112,9 +112,10 @@ def test_the_operators_objects_have_the_rules_and_select_the_pods():
     rules = yaml.safe_load((DEPLOY / "chart/files/alerts.yaml").read_text())
     assert find(objects, "PrometheusRule")["spec"] == rules
     assert monitor["selector"]["matchLabels"] == pod["metadata"]["labels"]
-    assert monitor["podMetricsEndpoints"] == [
-        {"port": pod["spec"]["initContainers"][0]["ports"][0]["name"]}
-    ]
+    containers = *pod["spec"]["initContainers"], *pod["spec"]["containers"]
+    sidecar, gateway = monitor["podMetricsEndpoints"]
+    assert [sidecar["port"], gateway["port"]] == [c["ports"][0]["name"] for c in containers]
+    assert find(objects, "Secret", gateway["authorization"]["credentials"]["name"])
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,5 @@
 # Runs its arguments again after a crash. A clean stop and bad settings end it.
-trap 'kill "$child"; wait "$child"; exit' TERM INT
+trap 'kill "$child"; wait "$child"; exit $?' TERM INT
 while :; do
   "$@" &
   child=$!
