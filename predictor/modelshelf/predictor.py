@@ -209,17 +209,13 @@ class Predictor:
         self, name: str, version: Version = "latest", timeout: float | None = None
     ) -> Iterator[Any]:
         """The loaded object, which stays loaded and on disk for the length of the block."""
-        user = threading.get_ident()
-        loaded = self._manager.acquire(parse_key(name, version), user, Deadline(name, timeout))
-        try:
+        with self._manager.using(parse_key(name, version), Deadline(name, timeout)) as loaded:
             yield loaded.model
-        finally:
-            self._cache.release(loaded, user)
 
     def load(self, name: str, version: Version = "latest", timeout: float | None = None) -> None:
         """Loads the model now, so that its first call need not wait."""
-        with self.use(name, version, timeout):
-            pass
+        key, user = parse_key(name, version), threading.get_ident()
+        self._cache.release(self._manager.acquire(key, user, Deadline(name, timeout)), user)
 
     def evict(self, name: str, version: Version = None) -> list[int]:
         """Unloads one version or all, and then removes them from the cache."""

@@ -79,7 +79,7 @@ def test_as_people_save_it(tmp_path, name, text):
         ("loader: serve.py", "write MODULE:FUNCTION"),
         ("max_batch_size: 0", "at least 1"),
         ("max_batch_delay: 100", "write 5ms"),
-        ("base: bert", "cannot honour"),
+        ("base: bert", "it is no adapter"),
         (b"method: \xe9", "save it as UTF-8"),
         (
             "a: &a [1, 1]\n"

@@ -12,7 +12,7 @@ from support.gateway import Gateway
 from support.helpers import write
 from support.requests import arrays_in
 from support.sidecar import run
-from support.texts import best_answer, generated, save_tiny, save_tiny_bert
+from support.texts import best_answer, close_to, generated, save_tiny, save_tiny_bert
 
 pytestmark = [pytest.mark.xdist_group("torch"), pytest.mark.filterwarnings("ignore")]
 
@@ -39,15 +39,6 @@ def ask(served):
         return reply.json.get("predictions", (reply.status, reply.json.get("error")))
 
     return post
-
-
-def close_to(expected):
-    """Also inside lists and dicts."""
-    if isinstance(expected, dict):
-        return {key: close_to(value) for key, value in expected.items()}
-    if isinstance(expected, list | numpy.ndarray):
-        return list(map(close_to, expected))
-    return expected if isinstance(expected, str) else pytest.approx(expected, abs=1e-5)
 
 
 def own_pipeline(task, folder):

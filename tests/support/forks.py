@@ -26,6 +26,7 @@ ML_LIBRARIES = (
     "lightgbm",
     "networkx",  # torch imports it for the first exported program.
     "onnxruntime",
+    "peft",
     "sentence_transformers",
     "sklearn.linear_model",
     "skops.io",

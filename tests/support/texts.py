@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+import numpy
+import pytest
+
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "what", "a", "film", "!"]
 
 
@@ -24,6 +27,15 @@ def save_tiny_bert(folder, architecture, **config):
     return save_tiny(
         folder, architecture, num_hidden_layers=1, initializer_range=0.5, **sizes, **config
     )
+
+
+def close_to(expected):
+    """Also inside lists and dicts."""
+    if isinstance(expected, dict):
+        return {key: close_to(value) for key, value in expected.items()}
+    if isinstance(expected, list | numpy.ndarray):
+        return list(map(close_to, expected))
+    return expected if isinstance(expected, str) else pytest.approx(expected, abs=1e-5)
 
 
 def generated(folder, text, **options):

@@ -30,6 +30,7 @@ class Turn:
 
 
 class _Item(NamedTuple):
+    loaded: LoadedModel
     input: Any
     call: Call
     future: Future[Any]
@@ -44,7 +45,7 @@ class _Queue:
 
 
 class Batcher:
-    """A model has a queue and a thread only while calls wait for it. Its callers keep it loaded."""
+    """A model, or a group of adapters, has a queue and a thread only while calls wait for it."""
 
     def __init__(self) -> None:
         self._threads = ThreadPool("batch", _MODELS_AT_ONCE)
@@ -53,7 +54,7 @@ class Batcher:
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._queues: dict[LoadedModel, _Queue] = {}
+        self._queues: dict[object, _Queue] = {}
 
     def submit(
         self,
@@ -68,12 +69,13 @@ class Batcher:
         max_queued = max(MAX_QUEUED, 2 * size)
         # A short timeout must not pass while the call waits for its batch to fill.
         delay = usual_delay if timeout is None else min(usual_delay, timeout / 2)
-        item = _Item(input, call, Future(), time.monotonic() + delay, turn)
+        item = _Item(loaded, input, call, Future(), time.monotonic() + delay, turn)
+        group = id(loaded.runner._batch_group), size
         with self._lock:
-            if (queue := self._queues.get(loaded)) is None:
+            if (queue := self._queues.get(group)) is None:
                 queue = _Queue(deque(), threading.Condition(self._lock))
-                self._threads.start(partial(self._drain, loaded, queue, size))
-                self._queues[loaded] = queue
+                self._threads.start(partial(self._drain, group, queue, size))
+                self._queues[group] = queue
             if len(queue.items) >= max_queued:
                 queue.items = deque(i for i in queue.items if not i.future.cancelled)
             if len(queue.items) >= max_queued:
@@ -86,11 +88,11 @@ class Batcher:
                 queue.filled.notify()
         return item.future
 
-    def _drain(self, loaded: LoadedModel, queue: _Queue, size: int) -> None:
+    def _drain(self, group: object, queue: _Queue, size: int) -> None:
         while True:
             with self._lock:
                 if not queue.items:
-                    del self._queues[loaded]
+                    del self._queues[group]
                     return
                 while len(queue.items) < size:
                     if (left := min(item.due for item in queue.items) - time.monotonic()) <= 0:
@@ -103,12 +105,12 @@ class Batcher:
                     alike[_key_of(item.call)].append(item)
             for items in alike.values():
                 _note_turns(items)
-                self._answer(loaded, items)
+                self._answer(items)
 
-    def _answer(self, loaded: LoadedModel, batch: list[_Item]) -> None:
+    def _answer(self, batch: list[_Item]) -> None:
         try:
-            inputs = [item.input for item in batch]
-            outputs = run_batch(loaded.runner, inputs, batch[0].call, loaded.files.name)
+            models, inputs = [i.loaded.runner for i in batch], [i.input for i in batch]
+            outputs = run_batch(models, inputs, batch[0].call, batch[0].loaded.files.name)
         except BaseException as error:
             if len(batch) == 1:
                 batch[0].future.fail(error)
@@ -119,8 +121,8 @@ class Batcher:
             return
         # Halving the batch finds the inputs that fail. This is outside the `except`, so that no
         # caller's error has another's as its context.
-        self._answer(loaded, batch[: len(batch) // 2])
-        self._answer(loaded, batch[len(batch) // 2 :])
+        self._answer(batch[: len(batch) // 2])
+        self._answer(batch[len(batch) // 2 :])
 
 
 def _note_turns(batch: list[_Item]) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 from modelshelf_sidecar.contract.errors import BadRequest, ModelInUse
 from modelshelf_sidecar.contract.names import EVERY_VERSION, Version
@@ -50,6 +51,7 @@ class MemoryCache:
         self.largest = 0  # the size of the largest model that it has ever had
         self._meter, self._unloaders = meter, unloaders
         self._models: OrderedDict[CopyId, LoadedModel] = OrderedDict()  # least recently used first
+        self._newest: dict[CopyId, LoadedModel] = {}  # by its own files, whatever it needs
         self._serving: dict[Key, LoadedModel] = {}
         self._unused: dict[CopyId, tuple[int, float]] = {}  # its hits, and since when it has those
         self._is_closed = False
@@ -97,6 +99,11 @@ class MemoryCache:
         with _lock:
             return [(key, loaded) for loaded in self._models.values() for key in loaded.keys]
 
+    def behind_what_they_need(self) -> list[Key]:
+        """The keys whose models need one that another has since replaced."""
+        with _lock:
+            return [key for key, loaded in self._serving.items() if self._is_behind(loaded)]
+
     # Using a model
 
     def acquire(self, key: Key, user: int, is_hit: bool = True) -> LoadedModel | None:
@@ -122,9 +129,8 @@ class MemoryCache:
                 return
             if self._waiting_for_room:
                 self._room.notify_all()
-            if not loaded.keys:  # It was replaced during this call.
-                self._retire(loaded)
-                cleanup = partial(self._unload, [loaded])
+            if not (loaded.keys or loaded.dependents):  # It was replaced during this call.
+                cleanup = partial(self._unload, self._retire(loaded))
             elif self._loaded > self.budget.bytes:  # Models in use kept the cache over its budget.
                 cleanup = partial(self.trim)
             else:
@@ -149,7 +155,7 @@ class MemoryCache:
     def reuse(self, key: Key, files: LeaseTree, user: int) -> LoadedModel | None:
         """If these files are loaded already, lets that model serve the key, and acquires it."""
         with _lock:
-            if not (loaded := self._models.get(files.copy_id)):
+            if not (loaded := self._newest.get(files.own_copy_id)) or self._is_behind(loaded):
                 return None
             loaded.users.append(user)
             leaving = self._assign(key, loaded)
@@ -170,8 +176,8 @@ class MemoryCache:
                     return True
                 if not (victims := self._victims_to_fit(size, overdraft)):
                     return False
-                self._evict_for_room(victims)
-            self._unload(victims)
+                leaving = self._evict_for_room(victims)
+            self._unload(leaving)
 
     def wait_for_room(self, size: int, overdraft: int, seconds: float) -> bool:
         """Returns whether `reserve` is worth another try."""
@@ -202,7 +208,8 @@ class MemoryCache:
             reservation.bytes, reservation.is_open = 0, False
             self._loaded += loaded.size
             self.largest = max(self.largest, loaded.size)
-            self._models[loaded.files.copy_id] = loaded
+            self._hold_needs(key, loaded)
+            self._models[loaded.files.copy_id] = self._newest[loaded.files.own_copy_id] = loaded
             self.reloads += self._made_room.pop(loaded.files.revision_id, False)
             if old := self._serving.get(key):
                 move_after(self._models, loaded.files.copy_id, old.files.copy_id)
@@ -251,7 +258,7 @@ class MemoryCache:
             for copy, loaded in self._models.items():
                 hits, since = earlier.get(copy, (None, now))
                 since = since if hits == loaded.hits else now
-                if not loaded.users:
+                if loaded.is_idle:
                     self._unused[copy] = loaded.hits, since
                     due += [loaded] if now - since >= seconds else []
             for loaded in due:
@@ -263,8 +270,10 @@ class MemoryCache:
     def evict_if_idle(self, path: str) -> None:
         """Unloads the models that use the files at this path, so that the disk can evict them."""
         with _lock:
-            idle = (loaded for loaded in self._models.values() if not loaded.users)
-            leaving = self._evict([loaded for loaded in idle if loaded.files.has_path(path)])
+            having = [loaded for loaded in self._models.values() if loaded.files.has_path(path)]
+            families = (self._with_dependents([loaded]) for loaded in having)
+            idle = (family for family in families if not any(each.users for each in family))
+            leaving = self._evict(list(dict.fromkeys(each for family in idle for each in family)))
         self._unload_without_blocking_on_a_server(leaving)
 
     def forget(self, key: Key) -> None:
@@ -293,6 +302,7 @@ class MemoryCache:
                     or (name, version) in loaded.keys
                 )
             ]
+            chosen = self._with_dependents(chosen)
             if any(loaded.users for loaded in chosen):
                 raise ModelInUse(f"this predictor is using {name!r}: evict it when that call ends")
             leaving = self._evict(chosen)
@@ -330,27 +340,60 @@ class MemoryCache:
         return victims if sum(victim.bytes for victim in victims) >= short else []
 
     def _victims(self, short: int) -> list[LoadedModel]:
-        """The least recently used idle models that free `short` bytes, or all the idle ones."""
-        victims = []
-        for loaded in self._models.values():
+        """The least recently used idle models that free `short` bytes, or all the idle ones.
+
+        One that others need comes after them, and only if their going is not enough.
+        """
+        victims: list[LoadedModel] = []
+        freed: Counter[LoadedModel] = Counter()
+        unneeded: list[LoadedModel] = []
+        for loaded in chain((m for m in self._models.values() if m.is_idle), unneeded):
             if short <= 0:
                 break
-            if not loaded.users:
-                victims.append(loaded)
-                short -= loaded.bytes
+            victims.append(loaded)
+            short -= loaded.bytes
+            for needed in loaded.needs.values():
+                freed[needed] += 1
+                if freed[needed] == needed.dependents and not needed.users:
+                    unneeded.append(needed)
         return victims
+
+    def _with_dependents(self, models: list[LoadedModel]) -> list[LoadedModel]:
+        """Each comes before those that it needs."""
+        if not any(loaded.dependents for loaded in models):
+            return models
+        needing = [m for m in self._models.values() if any(n in models for n in m.needs.values())]
+        return list(dict.fromkeys([*self._with_dependents(needing), *models]))
+
+    def _hold_needs(self, key: Key, loaded: LoadedModel) -> None:
+        """Not those that have left since, nor any that its own swap would put behind."""
+        loaded.needs = {
+            its_key: needed
+            for its_key, needed in loaded.needs.items()
+            if self._models.get(needed.files.copy_id) is needed
+            if its_key != key and not needed.has_need_of(key)
+        }
+        for needed in loaded.needs.values():
+            needed.dependents += 1
+        if loaded.needs:  # On other revisions of those, it is another model.
+            loaded.files.copy_id += (id(loaded),)
+
+    def _is_behind(self, loaded: LoadedModel) -> bool:
+        return any(self._serving.get(key) is not needed for key, needed in loaded.needs.items())
 
     def _evict_for_room(self, idle: list[LoadedModel]) -> list[LoadedModel]:
         self._made_room.update((loaded.files.revision_id, True) for loaded in idle)
         return self._evict(idle)
 
     def _evict(self, idle: list[LoadedModel]) -> list[LoadedModel]:
+        leaving: list[LoadedModel] = []
         for loaded in idle:
             while loaded.keys:
                 del self._serving[loaded.keys.pop()]
-            self._retire(loaded)
+            if loaded.files.copy_id in self._models:  # Else it has left with its last dependent.
+                leaving += self._retire(loaded)
         self.evictions += len(idle)
-        return idle
+        return leaving
 
     def _assign(self, key: Key, loaded: LoadedModel | None) -> list[LoadedModel]:
         """Returns the model that served the key before, if it is now to be unloaded."""
@@ -360,17 +403,23 @@ class MemoryCache:
         if loaded and not self._is_closed:  # After `close`, it goes as soon as it is released.
             self._serving[key] = loaded
             loaded.keys.add(key)
-        if not earlier or earlier.keys or earlier.users:
-            return []
-        self._retire(earlier)
-        return [earlier]
+        return self._retire(earlier) if earlier and not earlier.keys and earlier.is_idle else []
 
-    def _retire(self, loaded: LoadedModel) -> None:
+    def _retire(self, loaded: LoadedModel) -> list[LoadedModel]:
+        """Returns it, and after it the replaced models that only it still needed."""
         del self._models[loaded.files.copy_id]
+        if self._newest.get(loaded.files.own_copy_id) is loaded:
+            del self._newest[loaded.files.own_copy_id]
         self._loaded -= loaded.bytes
         self._leaving += loaded.bytes
         self._unloading[loaded.files.name] += 1
         self.changes += 1
+        leaving = [loaded]
+        for needed in loaded.needs.values():
+            needed.dependents -= 1
+            if needed.is_idle and not needed.keys:
+                leaving += self._retire(needed)
+        return leaving
 
     # Unloading, outside the lock
 

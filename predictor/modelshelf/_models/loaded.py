@@ -14,6 +14,7 @@ from modelshelf_sidecar.contract.errors import (
     ModelShelfError,
     ServerUnavailable,
 )
+from modelshelf_sidecar.contract.names import version_number
 from modelshelf_sidecar.model_settings.record import ModelSettings
 
 from .._sidecar.encoding import LOCALE_REMEDY, is_ascii_locale
@@ -41,6 +42,10 @@ class LoadedModel:
     keys: set[Key] = field(default_factory=set)  # those that it serves
     users: list[int] = field(default_factory=list)
     hits: int = 0
+    needs: dict[Key, "LoadedModel"] = field(
+        default_factory=dict
+    )  # They stay for as long as it does.
+    dependents: int = 0  # the loaded models that need it
 
     @classmethod
     def of(cls, runner: RuntimeModel, files: LeaseTree, batching: Batching | None) -> "LoadedModel":
@@ -48,6 +53,13 @@ class LoadedModel:
         batching = runner._batching(batching)
         about = Description(files.version, files.lease.revision, runner._signature, batching)
         return cls(runner._exposed, runner, None if batching else runner._usual_call, files, about)
+
+    def has_need_of(self, key: Key) -> bool:
+        return key in self.needs or any(needed.has_need_of(key) for needed in self.needs.values())
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.users or self.dependents)
 
     @property
     def bytes(self) -> int:
@@ -86,6 +98,21 @@ def own_settings(files: LeaseTree) -> ModelSettings:
     from modelshelf_sidecar.model_settings.reading import read_own_settings
 
     return read_own_settings(ModelFiles.at(files.lease.path, files.lease._beside, depth=0))
+
+
+def base_of(files: LeaseTree, own: ModelSettings) -> Key | None:
+    """The model that an adapter needs."""
+    from modelshelf_sidecar.model_settings import adapter
+    from modelshelf_sidecar.model_settings.files import ModelFiles
+    from modelshelf_sidecar.model_settings.reading import read_settings
+
+    path = files.lease.path
+    if own.loader or not (own.base or own.file or (path / adapter.CONFIG).exists()):
+        return None
+    if (base := read_settings(ModelFiles.at(path, files.lease._beside)).base) is None:
+        return None
+    name, _, version = base.rpartition(":")
+    return (name, version_number(version)) if name and version.isdecimal() else (base, None)
 
 
 def named(error: BaseException) -> str:

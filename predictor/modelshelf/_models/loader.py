@@ -1,21 +1,29 @@
 """Runs the runtime's loader on one revision's files, and finds out how large the model is."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 
-from modelshelf_sidecar.contract.errors import CacheFull, ModelShelfError, ModelTooLarge
+from modelshelf_sidecar.contract.errors import (
+    BadRequest,
+    CacheFull,
+    InvalidModel,
+    ModelNotFound,
+    ModelShelfError,
+    ModelTooLarge,
+)
 from modelshelf_sidecar.contract.sizes import format_size
 from modelshelf_sidecar.model_settings.record import ModelSettings
 
-from .._sidecar.lease_tree import LeaseTree
+from .._sidecar.lease_tree import Key, LeaseTree
 from .._threads.pool import outside_pool_limit
+from ..runtimes._base import RuntimeModel
 from .cache import MemoryCache
 from .config import Config
 from .jobs import ModelInWorker
-from .loaded import LoadedModel, explained, own_settings
+from .loaded import LoadedModel, base_of, explained, own_settings
 from .meter import Growth, MemoryMeter
 from .scheduler import Estimate, LoadScheduler, Turn
 from .state import KeyState, RevisionState
@@ -28,6 +36,7 @@ _SMALL_SHARE = 12  # A model is small if its files are at most 1/12 of the budge
 class _RunningLoader:
     revision: RevisionState
     pause: Callable[[bool], AbstractContextManager[None]]
+    needs: dict[Key, LoadedModel]
     has_ended: bool = False  # A task that it started can outlive it, with a copy of its context.
 
 
@@ -45,10 +54,22 @@ def waiting_for(key: KeyState, may_block: bool = True) -> Iterator[bool]:
         yield True
 
 
+def note_need(key: Key, loaded: LoadedModel) -> None:
+    """If the caller is a loader, the model that it is loading needs this one."""
+    if (loader := _running.get()) and not loader.has_ended:
+        loader.needs[key] = loaded
+
+
 class Loader:
     def __init__(
-        self, config: Config, cache: MemoryCache, meter: MemoryMeter, scheduler: LoadScheduler
+        self,
+        config: Config,
+        cache: MemoryCache,
+        meter: MemoryMeter,
+        scheduler: LoadScheduler,
+        use: Callable[[Key], AbstractContextManager[LoadedModel]],
     ) -> None:
+        self._use = use
         self._config, self._cache, self._meter, self._scheduler = config, cache, meter, scheduler
         self._runtime, self._budget = config.runtime, cache.budget
         self._last = (1, 1)  # the files' bytes and the size of the last model that was measured
@@ -72,17 +93,30 @@ class Loader:
             )
         return Estimate(size, is_guess=revision.size is None, scratch=self._scratch(files))
 
-    def load(
+    @contextmanager
+    def loading(
         self, files: LeaseTree, revision: RevisionState, turn: Turn, check: Callable[[], None]
-    ) -> LoadedModel:
-        """The model with its size. One that is larger than the whole budget is unloaded again.
+    ) -> Iterator[LoadedModel]:
+        """Gives the model with its size. An adapter's base is held until the block has ended.
 
         `check` is called now and then during a load that can be stopped, and raises to stop it.
         """
         with explained(files):
             own = own_settings(files)
             self._runtime._check_environment(own.environment)
-        load_and_measure = partial(self._load_and_measure, files, own, revision, turn, check)
+        with ExitStack() as held:
+            open_it = partial(self._open, files, own, held)
+            load = partial(self._load_and_measure, files, open_it, revision, turn, check)
+            yield self._within_budget(files, own, revision, load)
+
+    def _within_budget(
+        self,
+        files: LeaseTree,
+        own: ModelSettings,
+        revision: RevisionState,
+        load_and_measure: Callable[[], tuple[LoadedModel, Growth]],
+    ) -> LoadedModel:
+        """One that is larger than the whole budget is unloaded again."""
         loaded, growth = load_and_measure()
         # A library takes memory of its own at its first use, which a second load does not count.
         is_built_in = self._runtime._is_built_in and not own.loader
@@ -101,17 +135,17 @@ class Loader:
     def _load_and_measure(
         self,
         files: LeaseTree,
-        own: ModelSettings,
+        open_it: Callable[[], RuntimeModel],
         revision: RevisionState,
         turn: Turn,
         check: Callable[[], None],
     ) -> tuple[LoadedModel, Growth]:
         with self._meter.loading(files.bytes) as growth, outside_pool_limit():
-            running = _RunningLoader(revision, partial(self._paused, turn, growth))
+            running = _RunningLoader(revision, partial(self._paused, turn, growth), {})
             token = _running.set(running)
             try:
                 with explained(files):
-                    runner = self._runtime._load(files, own)
+                    runner = open_it()
                 if isinstance(runner, ModelInWorker):
                     growth = runner._wait_until_loaded(check)
                 loaded = LoadedModel.of(runner, files, self._config.batching)
@@ -120,7 +154,7 @@ class Loader:
             finally:
                 running.has_ended = True
                 _running.reset(token)
-        loaded.growth = growth.bytes
+        loaded.growth, loaded.needs = growth.bytes, running.needs
         try:
             if flaw:
                 raise flaw
@@ -129,6 +163,18 @@ class Loader:
             self._cache.discard(loaded)
             raise
         return loaded, growth
+
+    def _open(self, files: LeaseTree, own: ModelSettings, held: ExitStack) -> RuntimeModel:
+        if not (self._runtime._is_built_in and (key := base_of(files, own))):
+            return self._runtime._load(files, own)
+        try:
+            base = held.enter_context(self._use(key))
+        except (ModelNotFound, BadRequest):
+            raise InvalidModel(
+                f"its base {key[0]!r} is not among the models here: add it under that name, "
+                "or write `base: NAME` into a modelshelf.yaml beside the adapter"
+            ) from None
+        return self._runtime._load_on(base.runner, files, own)
 
     @contextmanager
     def _paused(self, turn: Turn, growth: Growth, may_block: bool) -> Iterator[None]:

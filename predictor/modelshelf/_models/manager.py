@@ -37,7 +37,7 @@ from .files import Candidate, FileSource
 from .jobs import ModelInWorker
 from .load_threads import LoadThreads
 from .loaded import LoadedModel
-from .loader import Loader, waiting_for
+from .loader import Loader, note_need, waiting_for
 from .meter import MemoryMeter
 from .scheduler import LoadScheduler
 from .state import Attempt, KeyState, LoadFailure, Revisions, RevisionState, Waiter
@@ -68,7 +68,7 @@ class ModelManager:
         self._files = FileSource(transport, config.runtime._steps, self._revisions)
         self._threads = LoadThreads(self._files.is_on_disk)
         self._scheduler = LoadScheduler(cache, meter, config)
-        self._loader = Loader(config, cache, meter, self._scheduler)
+        self._loader = Loader(config, cache, meter, self._scheduler, self.using)
         self._reset()
         after_fork(self, ModelManager._reset)
 
@@ -94,11 +94,11 @@ class ModelManager:
             estimate = self._loader.estimate(files, revision, replaces=old)
             is_nested = partial(wait_graph.is_needed_by_a_loader, state)
             asked_at = time.monotonic()
-            with self._scheduler.turn(str(files), estimate, is_nested) as turn:
+            with self._scheduler.turn(str(files), estimate, is_nested) as turn, ExitStack() as held:
                 # 3. Run the loader, and measure what the model takes.
                 with self.counters.timed_load(asked_at):
                     check = partial(self._check_wanted, key, files, time.monotonic() + patience)
-                    loaded = self._loader.load(files, revision, turn, check)
+                    loaded = held.enter_context(self._loader.loading(files, revision, turn, check))
                 # 4. Swap it in. The old model goes when its last call ends.
                 self._cache.admit(key, loaded, turn.reservation, me)
         return loaded
@@ -185,6 +185,16 @@ class ModelManager:
         with waiting_for(state) as is_nested:
             future = self._join_miss(state, Waiter(user, deadline.end or 0), is_nested)
             return deadline.wait(future, release, partial(self._why_late, state, deadline))
+
+    @contextmanager
+    def using(self, key: Key, deadline: Deadline = NO_DEADLINE) -> Iterator[LoadedModel]:
+        """Within a loader, the model then stays for as long as the one that is being loaded."""
+        loaded = self.acquire(key, user := threading.get_ident(), deadline)
+        try:
+            note_need(key, loaded)
+            yield loaded
+        finally:
+            self._cache.release(loaded, user)
 
     async def acquire_async(self, key: Key, deadline: Deadline, retry_until: float) -> LoadedModel:
         """`acquire` for an event loop. A sidecar that is away is asked until `retry_until`."""
@@ -289,9 +299,19 @@ class ModelManager:
         """Loads what the sidecar has now, for each key that serves the model or uses it."""
         keys = {*self.loading(), *(key for key, _ in self._cache.serving())}
         for key in {key for key in keys if key[0] == name}.union(self._ensembles_with(name)):
-            state = self._keys[key]
-            with waiting_for(state):
-                NO_DEADLINE.wait(self._threads.submit_now(partial(self._update, state)))
+            self._update_and_wait(self._keys[key])
+        for key in self._cache.behind_what_they_need():
+            with suppress(ModelShelfError):  # It serves on as it was, and its status says why.
+                self._update_and_wait(self._keys[key])
+
+    def update_dependents(self) -> None:
+        """In the background, for the models that need one that has been replaced."""
+        for key in self._cache.behind_what_they_need():
+            self.update_soon(key, None)
+
+    def _update_and_wait(self, state: KeyState) -> None:
+        with waiting_for(state):
+            NO_DEADLINE.wait(self._threads.submit_now(partial(self._update, state)))
 
     def update_soon(self, key: Key, revision: str | None) -> None:
         """The same in the background, for a key that the sidecar has found to be out of date."""

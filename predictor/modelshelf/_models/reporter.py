@@ -145,6 +145,7 @@ class Reporter:
         self._cache.budget.update()
         self._cache.trim()
         self._manager.evict_unused()
+        self._manager.update_dependents()
 
     def _changes(self) -> int:
         return self._cache.changes + self._manager.counters.changes

@@ -29,8 +29,8 @@ class WaitGraph:
             if circle := self._path(awaited, waiter):
                 names = [str(node) for node in circle if isinstance(node, RevisionState)]
                 raise InvalidModel(
-                    f"the loader of {', which loads '.join([*names, names[0]])} waits for itself: "
-                    "end that circle"
+                    f"the load of {', which needs '.join([*names, names[0]])} waits for itself: "
+                    "end that circle, in their loaders or their `base`"
                 )
             self._edges.append((waiter, awaited))
         try:

@@ -21,6 +21,7 @@ class LeaseTree:
         below = [step.lease for _, step in self.all_steps()]
         self.revision_id: RevisionId = lease.name, "".join(x.revision for x in (lease, *below))
         self.copy_id: CopyId = (*lease._copy_id, *(step.copy_id for _, step in steps))
+        self.own_copy_id = self.copy_id  # without the models that it needs in memory
         self.bytes: int = lease.bytes + sum({x._copy_id: x.bytes for x in below}.values())
 
     def __str__(self) -> str:

@@ -9,7 +9,7 @@ import modelshelf_sidecar
 # A fork is safe after these have been imported. TensorFlow is not among them.
 SHARED = frozenset(
     {"numpy", "scipy", "pandas", "joblib", "sklearn", "skops", "xgboost", "lightgbm", "catboost"}
-    | {"onnxruntime", "torch", "safetensors", "transformers", "sentence_transformers"}
+    | {"onnxruntime", "torch", "safetensors", "transformers", "sentence_transformers", "peft"}
 )
 
 # These variables size the libraries' own thread pools.

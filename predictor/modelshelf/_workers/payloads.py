@@ -27,6 +27,7 @@ class Load(NamedTuple):
     files: Loaded
     settings: ModelSettings
     stamp: str | None  # that of an earlier load, which a local model's files must still have
+    base: int | None = None  # the copy in the same worker that an adapter needs
 
 
 class Opened(NamedTuple):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from modelshelf_sidecar.contract.errors import BadRequest, ModelShelfError
+from modelshelf_sidecar.contract.errors import BadRequest, InvalidModel, ModelShelfError
 from modelshelf_sidecar.model_settings.files import ModelFiles
 from modelshelf_sidecar.model_settings.reading import read_settings
 from modelshelf_sidecar.model_settings.record import ModelSettings
@@ -64,6 +64,13 @@ class InWorkers(Runtime):
         can_share = self._is_built_in and not own.loader and self.pool.may_fork(own.environment)
         record = self.pool.add(files, own, _libraries_of(files) if can_share else [])
         return _PooledModel(self.pool, record)
+
+    def _load_on(self, base: Any, files: LeaseTree, own: ModelSettings) -> "_PooledModel":
+        """An adapter runs in its base's environment."""
+        if own.environment not in (None, base._record.settings.environment):
+            raise InvalidModel("it names another environment than its base: remove that key")
+        own = replace(own, environment=base._record.settings.environment)
+        return _PooledModel(self.pool, self.pool.add(files, own, [], base._record))
 
     def _unload(self, model: "_PooledModel") -> None:
         self.pool.remove(model._record)

@@ -1,7 +1,7 @@
 """What the runtimes give: a model that can be called, and a description of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -47,6 +47,7 @@ class RuntimeModel(ABC):
     _settings = ModelSettings()
     _own_batching: Batching | None = None  # if its format's own files ask for it
     _may_batch = True
+    _pretrained: object = None  # what adapters need of it, if it can be their base
 
     def __call__(self, input: Any) -> Any:
         return self._predict(input, self._signature.call())
@@ -57,6 +58,15 @@ class RuntimeModel(ABC):
     def _batch(self, items: list[Any], call: Call) -> Any:
         """One answer for each item."""
         return [self._predict(item, call) for item in items]
+
+    @property
+    def _batch_group(self) -> object:
+        """Equal for the models whose calls can share a batch."""
+        return self
+
+    def _batch_with(self, models: Sequence["RuntimeModel"], items: list[Any], call: Call) -> Any:
+        """`_batch`, for items that are each for one of its group's models."""
+        return self._batch(items, call)
 
     @property
     def _usual_call(self) -> Callable[[Any], Any] | None:
@@ -91,9 +101,9 @@ class RuntimeModel(ABC):
         return getattr(self.model, name)
 
 
-def run_batch(model: RuntimeModel, items: list[Any], call: Call, name: str) -> list[Any]:
+def run_batch(models: Sequence[RuntimeModel], items: list[Any], call: Call, name: str) -> list[Any]:
     """One answer for each item, which a loader's function may fail to give."""
-    outputs = model._batch(items, call)
+    outputs = models[0]._batch_with(models, items, call)
     if isinstance(outputs, Iterable) and not isinstance(outputs, str | bytes | Mapping):
         answers = list(outputs)
         if len(answers) == len(items):

@@ -20,7 +20,8 @@ def run_example(model: RuntimeModel, name: str, is_batched: bool) -> None:
         input = model_input(signature, input)
     call = signature.call(request.method, request.parameters)
     if is_batched and signature.kind == "other":
-        run_batch(model, input if is_request and isinstance(input, list) else [input], call, name)
+        items = input if is_request and isinstance(input, list) else [input]
+        run_batch([model] * (len(items) or 1), items, call, name)
     else:
         model._predict(input, call)
 

@@ -72,6 +72,10 @@ class Runtime(ABC):
     def _load(self, files: LeaseTree, own: ModelSettings) -> RuntimeModel:
         """`own` is what the model's modelshelf.yaml says."""
 
+    def _load_on(self, base: Any, files: LeaseTree, own: ModelSettings) -> RuntimeModel:
+        """For an adapter, if it is built in. `base` is what `_load` gave for that."""
+        raise NotImplementedError
+
     def _unload(self, model: Any) -> None:  # noqa: B027
         """Frees whatever dropping the object would not."""
 
@@ -96,3 +100,8 @@ class InProcess(Runtime):
         if self._loader is None:
             return open_model(path, options)
         return run_loader(self._loader, path, own, options)
+
+    def _load_on(self, base: Any, files: LeaseTree, own: ModelSettings) -> RuntimeModel:
+        from ._opening import open_model
+
+        return open_model(files.lease.path, replace(self._options, lease=files.lease, base=base))

@@ -47,6 +47,7 @@ _RUNTIMES = {
     "sentence-transformers": _Runtime(
         "_hugging_face.sentence_transformers", "sentence-transformers", "sentence_transformers"
     ),
+    "peft": _Runtime("_hugging_face.adapters", "peft", "peft transformers torch"),
     "torchserve": _Runtime("_torchserve", "torchserve", "ts"),
     "mlflow": _Runtime("_mlflow", "mlflow", "mlflow"),
 }
@@ -63,6 +64,11 @@ def open_model(path: Path, options: Options) -> RuntimeModel:
     check_loadable(files, settings, options)
     if settings.loader:
         return run_own_loader(path, settings, options)
+    if settings.base and options.base is None:
+        raise InvalidModel(
+            f"it is an adapter without its base {settings.base!r}, which only a predictor with no "
+            "loader= brings along: leave that out, or have your loader open both with PEFT"
+        )
     settings = replace(settings, method=options.method or settings.method)
     if options.trust_code:  # Its files may then name any method, as code may.
         options = replace(options, method=settings.method)
@@ -95,11 +101,6 @@ def check_loadable(files: ModelFiles, settings: ModelSettings, options: Options)
         raise NeedsSetup(
             f"its model-settings.json names {settings.custom_runtime}, which only MLServer can "
             "run: name a function that does the same with `loader` in modelshelf.yaml"
-        )
-    if settings.format == "peft":
-        raise InvalidModel(
-            "it is a PEFT adapter without its base model: save the result of "
-            "merge_and_unload(), or give a loader= that opens it"
         )
     if settings.format is None:
         raise NeedsSetup(

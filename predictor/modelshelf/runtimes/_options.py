@@ -29,6 +29,7 @@ class Options:
     method: str | None = None  # one to offer besides the model's prediction methods
     lease: Lease | None = None  # on the files that a predictor is loading
     opened: dict[Any, Path] | None = None  # In a loader: what `runtimes.load` gave, and from where
+    base: Any = None  # the RuntimeModel that an adapter needs
     is_in_own_loader: bool = False
     # A predictor's model serves on while a local file is overwritten, until it is swapped.
     must_outlast_overwrite: bool = False

@@ -5,11 +5,18 @@ import re
 
 from .. import formats
 from ..contract.errors import InvalidModel
-from . import content
+from . import adapter, content
 from .files import ModelFiles
 from .record import NeedsSetup
 
-FOLDER_FORMATS = ("transformers", "sentence-transformers", "savedmodel", "torchserve", "mlflow")
+FOLDER_FORMATS = (
+    "peft",
+    "transformers",
+    "sentence-transformers",
+    "savedmodel",
+    "torchserve",
+    "mlflow",
+)
 PICKLES = ("sklearn", "pickle")
 
 # People save these under each other's names, so the content has the last word.
@@ -82,10 +89,10 @@ def _model_beside_helpers(files: ModelFiles, pickle_format: str) -> str | None:
 def _folder_format(files: ModelFiles) -> str | None:
     by_name = formats.detect([path for path in files.paths if not formats.has_lesser_suffix(path)])
     has_torch_weights = any(path.endswith((".safetensors", ".bin")) for path in files.paths)
+    if adapter.is_adapter(files):
+        return "peft"
     if "modules.json" in files.paths and has_torch_weights:
         return "sentence-transformers"
-    if "adapter_config.json" in files.paths and by_name != "transformers":
-        return "peft"
     return by_name
 
 

@@ -9,6 +9,7 @@ from .. import formats
 from ..contract.durations import parse_duration
 from ..contract.environments import parse_environment_name
 from ..contract.errors import BadRequest, InvalidModel
+from ..contract.names import parse_name
 from .files import ModelFiles
 from .plain_yaml import read_yaml
 from .record import Given
@@ -18,6 +19,7 @@ MAX_BATCH_DELAY = 30
 FORMATS = (
     *("sklearn", "pickle", "skops", "xgboost", "lightgbm", "catboost", "onnx", "torch"),
     *("safetensors", "savedmodel", "transformers", "sentence-transformers", "torchserve", "mlflow"),
+    "peft",
 )
 _OTHER_NAMES = {
     "scikit-learn": "sklearn",
@@ -99,8 +101,8 @@ def _delay(value: Any) -> float:
     return seconds
 
 
-def _not_served(_: Any) -> None:
-    raise BadRequest("this release cannot honour that key, so remove it")
+def _base(value: Any) -> str:
+    return parse_name(_text(value))
 
 
 _KEYS: dict[str, Callable[[Any], Any]] = {
@@ -112,7 +114,7 @@ _KEYS: dict[str, Callable[[Any], Any]] = {
     "example": lambda value: value,
     "loader": _loader,
     "environment": lambda value: parse_environment_name(_text(value)),
-    "base": _not_served,
+    "base": _base,
     "max_batch_size": _size,
     "max_batch_delay": _delay,
 }

@@ -2,7 +2,8 @@
 
 import posixpath
 
-from . import content, detection, hugging_face, mlflow, mlserver, own_file, triton
+from ..contract.errors import InvalidModel
+from . import adapter, content, detection, hugging_face, mlflow, mlserver, own_file, triton
 from .files import ModelFiles
 from .record import Given, ModelSettings
 
@@ -59,7 +60,13 @@ def _overridden(given: Given, later: Given) -> Given:
 
 def _shown_by_its_files(files: ModelFiles, given: Given, is_detected: bool) -> Given:
     format, file = given["format"], given["file"]
-    if format in ("transformers", "sentence-transformers"):
+    is_hugging_face = format in ("transformers", "sentence-transformers")
+    # Those libraries would open an adapter too, with a base from wherever its files say.
+    if format == "peft" or (is_hugging_face and adapter.is_adapter(files.inside(file))):
+        return adapter.read(files.inside(file), given.get("base"))
+    if given.get("base"):
+        raise InvalidModel("its modelshelf.yaml has `base`, but it is no adapter: remove that key")
+    if is_hugging_face:
         return hugging_face.read(files.inside(file), format, given.get("task"), is_detected)
     if format in detection.PICKLES:
         return {"runs_code": f"the pickle {file}"}

@@ -35,6 +35,7 @@ class ModelSettings:
     example: Any = None
     loader: str | None = None
     environment: str | None = None
+    base: str | None = None  # a model's name, perhaps with a colon and a version's number
     max_batch_size: int | None = None
     max_batch_delay: float | None = None
 
@@ -47,7 +48,9 @@ class ModelSettings:
     takes_frames: bool = False
     code_folders: tuple[str, ...] = ()  # They hold modules that the model imports.
     parts: Mapping[str, str] = field(default_factory=dict)  # a pipeline's tokenizer and the like
-    config: Mapping[str, Any] = field(default_factory=dict)  # a transformers model's
+    config: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # a transformers model's, or an adapter's
     runs_code: str | None = None  # what in it needs trust, if that shows before it is opened
     lacks_network: bool = False  # It is torch weights alone.
     custom_runtime: str | None = None  # the class that MLServer would run it with

@@ -3,11 +3,12 @@
 import hashlib
 import os
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from modelshelf_sidecar.contract.errors import BadRequest, ModelShelfError
+from modelshelf_sidecar.contract.errors import BadRequest, InvalidModel, ModelShelfError
 
 from ..._models.batching import Batcher
 from ..._models.calling import jobs_at_once
@@ -17,6 +18,7 @@ from ..._models.loaded import LoadedModel, explained
 from ..._models.meter import meter_for
 from ..._sidecar.lease import Lease
 from ..._sidecar.lease_tree import LeaseTree
+from ...runtimes._base import RuntimeModel
 from .. import libraries
 from ..activity import Activity
 from ..payloads import FilesChanged, Load, Opened, Ready, unpack
@@ -31,6 +33,7 @@ class Models:
     def __init__(self, activity: Activity) -> None:
         self._activity, self._host_memory = activity, meter_for("cpu")
         self._loaded: dict[int, LoadedModel] = {}
+        self._loading: dict[int, threading.Event] = {}
         self._batcher, self.leaks = Batcher(), Leaks(self._host_memory)
         self._told: set[str] = set(libraries.imported())
         self._modules_seen = len(sys.modules)
@@ -51,13 +54,33 @@ class Models:
         self._activity.add_to_baseline(self._host_memory.private_bytes())
         return Ready(self._meter.capacity(), self._new_modules())
 
+    def expect(self, copy: int) -> None:
+        """In the order of the messages, so that an adapter's load finds that of its base."""
+        self._loading[copy] = threading.Event()
+
     def load(self, copy: int, load: Load) -> Opened:
+        try:
+            if base_is_there := self._loading.get(load.base or 0):
+                base_is_there.wait()
+            return self._load(copy, load)
+        finally:
+            self._loading.pop(copy).set()
+
+    def _open(self, files: LeaseTree, load: Load) -> RuntimeModel:
+        runtime = self._config.runtime
+        if load.base is None:
+            return runtime._load(files, load.settings)
+        if (base := self._loaded.get(load.base)) is None:
+            raise InvalidModel("its base has failed to load again: see that model's status")
+        return runtime._load_on(base.runner, files, load.settings)
+
+    def _load(self, copy: int, load: Load) -> Opened:
         files, config = LeaseTree(Lease(load.files, None), []), self._config
         if load.stamp and load.stamp != _stamp(files.lease):
             raise FilesChanged(f"the files of {files} have changed since it was loaded")
         with self.leaks.paused(), self._meter.loading(files.bytes) as growth:
             with explained(files):
-                runner = config.runtime._load(files, load.settings)
+                runner = self._open(files, load)
             loaded = LoadedModel.of(runner, files, config.batching)
             del runner  # An error's traceback would keep it alive.
             flaw = loaded.flaw_shown_by_example()

@@ -57,6 +57,7 @@ class Worker:
                 # In the main thread, since a loader's module may do what only that one can.
                 self._answer(message, lambda m: models.set_up(m.payload))
             elif message.kind == Kind.LOAD:
+                models.expect(message.copy)
                 load = lambda m: models.load(m.copy, unpack(m.payload))  # noqa: E731
                 self._threads.start(partial(self._answer, message, load))
             else:

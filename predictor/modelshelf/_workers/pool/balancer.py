@@ -78,9 +78,9 @@ class Balancer:
     def _drop_spare_copies(self, model: Model, now: float, all_of_them: bool) -> None:
         if len(model.copies) < 2:
             return
-        loaded = [copy for copy in model.copies if copy.is_loaded]
-        loaded.sort(key=lambda copy: (copy.worker.is_stalled, -copy.used_at))
-        for copy in loaded[1:]:
+        loaded = [copy for copy in model.copies if copy.is_loaded and not copy.is_guest]
+        loaded.sort(key=lambda copy: (copy.worker.is_stalled, not copy.dependents, -copy.used_at))
+        for copy in (copy for copy in loaded[1:] if not copy.dependents):
             if all_of_them or (not copy.tasks and now - copy.used_at > IDLE_COPY_SECONDS):
                 self._dispatcher.drop(copy)
 
@@ -98,7 +98,9 @@ def _note_load(worker: Worker, our_seconds: float) -> Counter[Model]:
 
 
 def _may_copy(model: Model, now: float) -> bool:
-    """Not one that hangs, which would only tie up another worker."""
+    """Not one that hangs, which would only tie up another worker, and no adapter."""
+    if model.base:
+        return False
     is_answering = now - model.answered_at < IDLE_COPY_SECONDS
     is_settled = bool(model.copies) and all(copy.is_loaded for copy in model.copies)
     return is_answering and is_settled and now >= model.may_copy_at

@@ -32,21 +32,25 @@ class Dispatcher:
         self.backed_up.add(model)
         if not any(map(_is_usable, model.copies)):
             try:
-                if worker := self._workers.choose(model):
+                if worker := _beside_its_base(model) or self._workers.choose(model):
                     self.add_copy(model, worker)
             except ModelShelfError as error:
                 self.fail(model, type(error)(f"cannot load {model}: {error}"))
 
-    def add_copy(self, model: Model, worker: Worker) -> None:
+    def add_copy(self, model: Model, worker: Worker) -> Copy:
         copy = Copy(next(self._numbers), model, worker, time.monotonic())
+        if base := model.base:
+            there = next((other for other in base.copies if other.worker is worker), None)
+            copy.base = there or self.add_copy(base, worker)
+            copy.base.dependents.add(copy)
         model.copies.append(copy)
         worker.copies.add(copy)
         worker.is_used = True
         self.resized.add(model)
-        load = Load(
-            model.files.lease._answer(), model.settings, model.opened and model.opened.stamp
-        )
+        stamp, base_copy = model.opened and model.opened.stamp, copy.base.id if copy.base else None
+        load = Load(model.files.lease._answer(), model.settings, stamp, base_copy)
         self._send(Task(Kind.LOAD, copy), pack(load))
+        return copy
 
     def drop(self, copy: Copy) -> None:
         """Its calls under way still get their answers."""
@@ -54,6 +58,8 @@ class Dispatcher:
             copy.is_dropped = True
             copy.model.copies.remove(copy)
             self.resized.add(copy.model)
+            for dependent in list(copy.dependents):
+                self.drop(dependent)
             self._unload_if_idle(copy)
 
     def fail(self, model: Model, error: ModelShelfError) -> None:
@@ -72,6 +78,12 @@ class Dispatcher:
             worker.copies.remove(copy)
             worker.since = time.monotonic()
             copy.unloaded.succeed(None)
+            if base := copy.base:
+                base.dependents.remove(copy)
+                if base.is_guest and not base.dependents:
+                    self.drop(base)
+                if base.is_dropped:
+                    self._unload_if_idle(base)
             if not (worker.copies or worker.has_ended) and (worker.only_for or worker.is_retired):
                 self._workers.end(worker)
 
@@ -129,7 +141,7 @@ class Dispatcher:
         return best
 
     def _unload_if_idle(self, copy: Copy) -> None:
-        if copy.is_loaded and not copy.tasks and not copy.worker.has_ended:
+        if copy.is_loaded and not (copy.tasks or copy.dependents or copy.worker.has_ended):
             copy.is_loaded = False
             self._send(Task(Kind.UNLOAD, copy), b"")
 
@@ -146,6 +158,15 @@ def fail_call(call: PendingCall, error: ModelShelfError) -> None:
         call.future.fail(type(error)(str(error)))  # Each caller adds a traceback of its own.
 
 
+def _beside_its_base(model: Model) -> Worker | None:
+    if model.base is None or model.is_isolated:
+        return None
+    workers = (copy.worker for copy in model.base.copies)
+    return next((w for w in workers if not (w.only_for or w.is_stalled or w.is_retired)), None)
+
+
 def _is_usable(copy: Copy) -> bool:
     worker = copy.worker
+    if copy.is_guest:
+        return False
     return not worker.is_stalled or worker.only_for is not None or not copy.is_loaded

@@ -87,7 +87,13 @@ class Pool:
             is_empty = any(not worker.copies for worker in self._workers.shared(found))
             return is_empty or self._workers.has_place(found)
 
-    def add(self, files: LeaseTree, settings: ModelSettings, libraries: list[str]) -> Model:
+    def add(
+        self,
+        files: LeaseTree,
+        settings: ModelSettings,
+        libraries: list[str],
+        base: Model | None = None,
+    ) -> Model:
         """Begins to load it."""
         with self._lock:
             if self._is_closing:
@@ -96,7 +102,7 @@ class Pool:
             self._conduct[files.revision_id] = conduct
             environment = self._workers.environments[settings.environment]
             environment.share(libraries)
-            self._models.add(model := Model(files, settings, environment, conduct))
+            self._models.add(model := Model(files, settings, environment, conduct, base))
             self._dispatcher.dispatch(model)
         return model
 
@@ -288,7 +294,7 @@ class Pool:
     def _update_cache(self, cache: MemoryCache) -> None:
         for model in list(self._dispatcher.resized):
             copies = model.copies
-            extra = model.size * max(len(copies) - 1, 0) + sum(copy.grown for copy in copies)
+            extra = sum(copy.size for copy in copies[1:]) + sum(copy.grown for copy in copies)
             # One that the cache has yet to admit is left for the next tick.
             is_settled = model not in self._models or extra == model.counted_extra
             if is_settled or cache.set_extra(model.files, extra):

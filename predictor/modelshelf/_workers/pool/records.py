@@ -45,6 +45,7 @@ class Model:
     settings: ModelSettings
     environment: Environment
     conduct: Conduct
+    base: "Model | None" = None  # of an adapter: each of its copies needs one of that beside it
     first_load: Future[Opened] = field(default_factory=Future)
     opened: Opened | None = None
     copies: list["Copy"] = field(default_factory=list)
@@ -87,6 +88,19 @@ class Copy:
     grown: int = 0  # the bytes that it has kept from its calls
     first_gain: int = 0  # the first of those, which may be weights that it loads late
     unloaded: Future[None] = field(default_factory=Future)
+    base: "Copy | None" = None
+    dependents: set["Copy"] = field(default_factory=set)
+
+    @property
+    def is_guest(self) -> bool:
+        """A base in the worker of an isolated adapter. It gets no calls of its own there."""
+        return self.worker.only_for not in (None, self.model)
+
+    @property
+    def size(self) -> int:
+        """A guest counts without the files that it has mapped, whose pages all copies share."""
+        opened = self.model.opened
+        return opened.growth.bytes if self.is_guest and opened else self.model.size
 
 
 @dataclass(eq=False, slots=True)

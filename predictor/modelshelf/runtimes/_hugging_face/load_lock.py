@@ -14,7 +14,7 @@ from typing import Any
 from ..._threads.locks import ForkSafeLock
 
 _PACKAGE, _MODULE = "transformers", "transformers.modeling_utils"
-_building = ForkSafeLock(is_reentrant=True)
+building = ForkSafeLock(is_reentrant=True)
 _guarding = ForkSafeLock()
 
 
@@ -34,7 +34,7 @@ def _guard(module: ModuleType) -> None:
 
     @wraps(unguarded)
     def from_pretrained(*arguments: Any, **options: Any) -> Any:
-        with _building:
+        with building:
             return unguarded(*arguments, **options)
 
     vars(from_pretrained)["_is_guarded"] = True

@@ -7,6 +7,7 @@ from typing import Any
 import numpy
 import sentence_transformers
 from sentence_transformers.base.modality import infer_modality
+from transformers import PreTrainedModel
 
 from modelshelf_sidecar.contract.errors import BadRequest, InvalidModel
 from modelshelf_sidecar.model_settings.hugging_face import EMBEDDING, RANKING
@@ -20,6 +21,7 @@ from .._options import Options
 from . import parameters
 from .load_lock import guard_from_pretrained
 from .pipeline import TEXTS
+from .pretrained import Pretrained
 from .transformers import copy_out_of_files
 
 _FLOATS = numpy.dtype("float32")
@@ -40,7 +42,11 @@ def load(folder: Path, settings: ModelSettings, options: Options) -> RuntimeMode
     )
     if not options.may_map(folder):
         copy_out_of_files(model)
-    return Ranker(model) if is_ranker else Embedder(model)
+    served = Ranker(model) if is_ranker else Embedder(model)
+    if network := next((m for m in model.modules() if isinstance(m, PreTrainedModel)), None):
+        place = Path(network.name_or_path)
+        served._pretrained = Pretrained(place, network, model.tokenizer, served._lock)
+    return served
 
 
 class _TextModel(RuntimeModel):

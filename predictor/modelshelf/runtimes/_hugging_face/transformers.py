@@ -15,6 +15,7 @@ from .._base import RuntimeModel
 from .._options import Options
 from .load_lock import guard_from_pretrained
 from .pipeline import PipelineModel
+from .pretrained import Pretrained
 from .question_answering import QuestionAnswerer
 from .seq2seq import Seq2SeqModel
 
@@ -78,7 +79,9 @@ def load(folder: Path, settings: ModelSettings, options: Options) -> RuntimeMode
         pipeline = transformers.pipeline(
             task, model=path, device=options.device, model_kwargs=weights, **trust, **parts
         )
-        model, network = PipelineModel(pipeline), pipeline.model
+        model, network, tokenizer = PipelineModel(pipeline), pipeline.model, pipeline.tokenizer
+    if tokenizer is not None:
+        model._pretrained = Pretrained(Path(path), network, tokenizer, model._lock)
     if not options.may_map(folder):
         copy_out_of_files(network)
     return model
