@@ -104,6 +104,18 @@ def test_the_calls_of_different_adapters_share_a_pass(start, own, monkeypatch):
     assert max(adapters_in_a_pass) > 1
 
 
+def test_a_caller_of_use_gets_its_own_answers_beside_a_batch(start, own):
+    predictor = start(max_batch_size=16)
+
+    def either(name, text):
+        if text != TEXTS[0]:
+            return predictor.predict(name, text)
+        with predictor.use(name) as pipeline:
+            return pipeline(text)
+
+    call_at_random(either, {name: own[name] for name in ("plain", "labels")})
+
+
 def test_an_adapter_shares_the_tensors_of_its_base(start):
     predictor = start()
 
@@ -130,7 +142,7 @@ def test_the_base_stays_while_its_adapters_come_and_go(start, own):
 
 
 @pytest.mark.parametrize("changed", ["plain", "base"])
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.heavy)])
 def test_a_new_version_is_swapped_in_whole(
     start, models, own, tmp_path, background, changed, workers
 ):
@@ -163,15 +175,22 @@ def test_a_new_version_is_swapped_in_whole(
     until(lambda: predictor.stats()["predictor"]["models"] == 2)
 
 
-def test_through_the_gateway_each_adapter_goes_to_the_worker_of_its_base(gateway, models, own):
+@pytest.mark.heavy
+def test_adapters_answer_through_the_gateway_also_after_their_workers_are_killed(
+    gateway, models, own
+):
     served = gateway("--models", models, "--workers", 2, "--max-batch-size", 8)
 
     def predict(name, text):
         return served.predict(name, [text]).json.get("predictions")
 
-    call_at_random(predict, own, calls=60)
+    for name in own:
+        assert predict(name, TEXTS[0]) == own[name][TEXTS[0]]
+    for worker in served.workers():
+        worker.kill()
+    until(lambda: predict("plain", TEXTS[0]))
 
-    assert served.get("/v1/models/labels").status == 200
+    call_at_random(predict, own, calls=60)
 
 
 def test_a_generator(start, models):

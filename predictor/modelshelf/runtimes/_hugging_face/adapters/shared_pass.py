@@ -4,6 +4,7 @@ Each call runs twice: first only up to its backbone, to see what it would send t
 whole, with its rows of the shared pass in place of that. So tokens, heads and labels stay its own.
 """
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -133,7 +134,14 @@ def _finish(member: Member, output: Any) -> Any:
 
 @contextmanager
 def _in_place_of_forward(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
-    module.forward = wraps(module.forward)(forward)  # Some callers look at what it takes.
+    """For this thread alone, since a caller of `use` may be calling the module in another."""
+    usual, thread = module.forward, threading.get_ident()
+
+    @wraps(usual)  # Some callers look at what it takes.
+    def either(*arguments: Any, **named: Any) -> Any:
+        return (forward if threading.get_ident() == thread else usual)(*arguments, **named)
+
+    module.forward = either
     try:
         yield
     finally:
