@@ -19,7 +19,7 @@ ADAPTERS = {
     "two": (BERT, "SEQ_CLS", None, {"target_modules": ["q_lin", "v_lin"]}),
     "three": (BERT, "SEQ_CLS", ["a", "b", "c"], {"target_modules": ["lin1"], "r": 16}),
     "dora": (BERT, "SEQ_CLS", None, {"target_modules": ["k_lin"], "use_dora": True}),
-    "tagger": (BERT, "TOKEN_CLS", ["O", "B-X", "I-X"], {"target_modules": "all-linear"}),
+    "tagger": (BERT, "TOKEN_CLS", ["O", "B-X", "I-X"], {"target_modules": ["out_lin", "lin2"]}),
     "poet": (GPT, "CAUSAL_LM", None, {}),
     "clerk": (GPT, "CAUSAL_LM", None, {"r": 8}),
 }
@@ -36,14 +36,15 @@ def rough(answer):
 def test_each_answers_as_peft_does_while_others_come_and_go(gateway, bucket, tmp_path):
     bases, own = {repo: published(repo) for repo in (BERT, GPT)}, {}
     for repo, folder in bases.items():
-        shutil.copytree(folder, tmp_path / "models" / repo)
+        shutil.copytree(folder, tmp_path / "models" / repo.partition("/")[2])
     for seed, (name, (repo, task, labels, lora)) in enumerate(ADAPTERS.items()):
         folder = tmp_path / "models" / name
         save_adapter(folder, bases[repo], seed, task, labels, named=repo, **lora)
         pipeline = own_pipeline(folder, bases[repo], task, labels)
         own[name] = {text: pipeline([text], **(GREEDY if repo == GPT else {}))[0] for text in TEXTS}
     bucket.put(read(tmp_path / "models"))
-    served = gateway("--models", bucket.uri, "--max-batch-size", 8, "--idle-timeout", "1s")
+    names = [f"--model={repo}={bucket.uri}/{repo.partition('/')[2]}" for repo in bases]
+    served = gateway("--models", bucket.uri, *names, "--max-batch-size", 8, "--idle-timeout", "1s")
 
     def call(seed):
         draw = random.Random(seed)

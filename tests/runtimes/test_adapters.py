@@ -186,7 +186,7 @@ def test_adapters_answer_through_the_gateway_also_after_their_workers_are_killed
 
     for name in own:
         assert predict(name, TEXTS[0]) == own[name][TEXTS[0]]
-    for worker in served.workers():
+    for worker in served.workers:
         worker.kill()
     until(lambda: predict("plain", TEXTS[0]))
 

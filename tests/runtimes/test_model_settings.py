@@ -106,6 +106,8 @@ def test_check_says_what_a_load_would_of_the_files(bucket):
     booster = '{"learner":{"attributes":{}}}'
     bucket.put({"json/1/model.json": booster, "bst/model.bst": "tree\nversion=v4\n"})
     bucket.put({"lora/adapter_config.json": "{}", "lora/adapter_model.bin": "x", "odd/w": "x"})
+    config = '{"peft_type": "LORA", "base_model_name_or_path": "bert"}'
+    bucket.put({"tuned/adapter_config.json": config, "tuned/adapter_model.bin": "x"})
     bucket.put({"two/a.onnx": "x", "two/b.onnx": "x", "llm/m.gguf": "x"})
     bucket.put({f"c{n}/model.pkl": SCORER for n in range(5)})
 
@@ -113,7 +115,7 @@ def test_check_says_what_a_load_would_of_the_files(bucket):
     said = {found["model"]: (found["code"], found["message"]) for found in report["findings"]}
     formats = {model["name"]: model["versions"][0]["format"] for model in report["models"]}
 
-    assert (formats["json"], formats["bst"], formats["lora"]) == ("xgboost", "lightgbm", "peft")
+    assert (formats["json"], formats["bst"], formats["tuned"]) == ("xgboost", "lightgbm", "peft")
     assert said.keys().isdisjoint(["json", "bst"])
     for name, code, cause in [
         ("lora", "invalid_model", "adapter without its base"),

@@ -171,8 +171,8 @@ class Loader:
             base = held.enter_context(self._use(key))
         except (ModelNotFound, BadRequest):
             raise InvalidModel(
-                f"its base {key[0]!r} is not among the models here: add it under that name, "
-                "or write `base: NAME` into a modelshelf.yaml beside the adapter"
+                f"its base {key[0]!r} is not among the models here: add it under that name, as "
+                "with --model NAME=ADDRESS, or write `base: NAME` into a modelshelf.yaml beside it"
             ) from None
         return self._runtime._load_on(base.runner, files, own)
 
