@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 from modelshelf_sidecar.sources.http.connections import Answer, Connections, NoAnswer
 from modelshelf_sidecar.sources.s3.signing import Pattern
+from modelshelf_sidecar.tls.trust import Trust
 
 seeded = settings(max_examples=200, derandomize=True, database=None, deadline=None)
 OK = b"HTTP/1.1 206 Partial Content\r\nETag:  x \r\n"
@@ -98,7 +99,7 @@ def test_a_connection_is_used_again_and_replaced_once_the_server_has_closed_it(g
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         (server := threading.Thread(target=serve, daemon=True)).start()
-        connections = Connections(f"http://127.0.0.1:{listener.getsockname()[1]}", None, None)
+        connections = Connections(f"http://127.0.0.1:{listener.getsockname()[1]}", Trust(), None)
         for target in "abc":
             with connections.get(f"/{target}", {}) as answer:
                 assert list(map(bytes, answer.body(100))) == [b"ok"]
@@ -168,7 +169,7 @@ def test_many_connections_share_one_lookup_and_pass_over_a_dead_address(
             return answer.status
 
     monkeypatch.setattr(socket, "getaddrinfo", look_up)
-    connections = Connections(f"http://models.example:{site.server_port}", None, None)
+    connections = Connections(f"http://models.example:{site.server_port}", Trust(), None)
 
     assert {asked.result() for asked in [background(status) for _ in range(32)]} == {200}
     assert len(looked_up) == 1

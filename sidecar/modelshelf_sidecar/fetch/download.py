@@ -41,7 +41,7 @@ class Downloader:
         small = [key for key, file in sized.items() if file.size <= MIN_RANGE]
         await together(
             [
-                copy_all(large, FairShare(self._for_large, lambda: source.prefers_few_reads)),
+                copy_all(large, FairShare(self._for_large)),
                 copy_all(small, FairShare(self._for_small)),
             ]
         )

@@ -25,9 +25,9 @@ class FairShare:
     It gets a few reads whatever the others hold, so a fetch that has stalled stops no other.
     """
 
-    def __init__(self, capacity: Capacity, prefers_few: Callable[[], bool] = lambda: False) -> None:
+    def __init__(self, capacity: Capacity) -> None:
         self.most = capacity.reads
-        self._capacity, self._prefers_few = capacity, prefers_few
+        self._capacity = capacity
         self._running = 0
         self._next = asyncio.Lock()
         self._one_ended = asyncio.Event()
@@ -48,4 +48,4 @@ class FairShare:
 
     def _size(self) -> int:
         equal = self._capacity.reads // max(self._capacity.sharers, 1)
-        return _LEAST_SHARE if self._prefers_few() else max(equal, _LEAST_SHARE)
+        return max(equal, _LEAST_SHARE)

@@ -99,11 +99,6 @@ class Source(ABC):
         return "LATEST"
 
     @property
-    def prefers_few_reads(self) -> bool:
-        """True if reading many ranges at once would only make threads fight for the GIL."""
-        return False
-
-    @property
     @abstractmethod
     def if_missing(self) -> str:
         """What to check when there is nothing here."""

@@ -33,10 +33,6 @@ class Bucket(ABC):
         self.identity = identity  # It has the endpoint in it, if that is not the cloud's own.
 
     @property
-    def prefers_few_reads(self) -> bool:
-        return False
-
-    @property
     def described(self) -> str:
         """For messages, with an endpoint apart from the address."""
         scheme, name = self._location.scheme, self._name

@@ -34,10 +34,6 @@ class ObjectSource(RemoteSource):
         return self.bucket.retries
 
     @property
-    def prefers_few_reads(self) -> bool:
-        return self.bucket.prefers_few_reads
-
-    @property
     def if_missing(self) -> str:
         return f"check the prefix, and that the bucket {self.bucket.described} exists"
 

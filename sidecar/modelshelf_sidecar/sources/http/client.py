@@ -2,12 +2,11 @@
 
 import os
 import re
-import ssl
 import time
 import zlib
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, lru_cache
+from functools import lru_cache
 from ipaddress import ip_address, ip_network
 from typing import NamedTuple
 from urllib.parse import urljoin, urlsplit
@@ -18,6 +17,7 @@ from urllib3 import make_headers
 from ...contract.errors import UpstreamError
 from ...contract.locations import escaped, origin_of
 from ...shared.bounded import BoundedDict
+from ...tls.trust import Trust
 from ..retry import TRIES, Interrupted
 from .connections import Answer, Connections, NoAnswer
 from .faults import silence
@@ -40,7 +40,7 @@ class Request(NamedTuple):
     address: str  # for messages
     credentials: Mapping[str, str]  # headers that go to the url's own origin alone
     stall_seconds: float
-    tls: ssl.SSLContext | None = None  # for that origin too, in place of the usual one
+    trust: Trust | None = None  # for that origin too, in place of the usual one
 
 
 class Reached(NamedTuple):
@@ -126,11 +126,11 @@ def _ask(request: Request, url: str, headers: Mapping[str, str]) -> Iterator[Ans
     if (wait := _quiet_until.get(limited, 0) - time.monotonic()) > _LONGEST_WAIT:
         raise _limited(request, origin, wait)
     time.sleep(max(wait, 0))
-    own, tls = (
-        (request.credentials, request.tls) if origin == origin_of(request.url) else ({}, None)
-    )
+    is_own = origin == origin_of(request.url)
+    own, trust = (request.credentials, request.trust) if is_own else ({}, None)
+    connections = _connections(origin, request.stall_seconds, trust or usual_trust())
     target = f"{parts.path or '/'}?{parts.query}".removesuffix("?")
-    with _connections(origin, request.stall_seconds, tls).get(target, {**headers, **own}) as answer:
+    with connections.get(target, {**headers, **own}) as answer:
         if answer.status in (429, 503) and (rest := min(_rest(answer), _LONGEST_QUIET)):
             _quiet_until[limited] = max(time.monotonic() + rest, _quiet_until.get(limited, 0))
             if wait > _LONGEST_WAIT / TRIES:  # Else all the tries together would wait far longer.
@@ -164,34 +164,20 @@ def _redirected(request: Request, url: str, answer: Answer) -> str:
 
 
 @lru_cache(256)
-def _connections(origin: str, stall_seconds: float, tls: ssl.SSLContext | None) -> Connections:
+def _connections(origin: str, stall_seconds: float, trust: Trust) -> Connections:
     proxy = proxy_for(origin)
     if (proxy or "").lower().startswith("socks"):
         raise UpstreamError(f"the proxy for {origin} is a SOCKS proxy: give an HTTP one, or none")
-    secure = origin.startswith("https") or (proxy or "").startswith("https")
     try:
-        return Connections(origin, (tls or _usual_tls()) if secure else None, proxy, stall_seconds)
+        return Connections(origin, trust, proxy, stall_seconds)
+    except OSError:
+        raise UpstreamError(
+            f"{trust.bundle} holds no certificates: mend or unset REQUESTS_CA_BUNDLE"
+        ) from None
     except ValueError:
         raise NoAnswer("its host or its proxy is no valid address") from None
 
 
-@cache
-def _usual_tls() -> ssl.SSLContext:
-    return new_tls_context()
-
-
-def new_tls_context(bundle: str | None = None) -> ssl.SSLContext:
-    """The system's CAs or SSL_CERT_FILE, and the bundle or else the one that `requests` reads."""
-    context = ssl.create_default_context()
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # As lenient as curl is.
-    bundle = bundle or os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
-    if bundle and bundle != ssl.get_default_verify_paths().cafile:
-        try:
-            context.load_verify_locations(
-                **{"capath" if os.path.isdir(bundle) else "cafile": bundle}
-            )
-        except OSError:
-            raise UpstreamError(
-                f"{bundle} holds no certificates: mend or unset REQUESTS_CA_BUNDLE"
-            ) from None
-    return context
+def usual_trust() -> Trust:
+    """The system's CAs or SSL_CERT_FILE, and the bundle that `requests` reads."""
+    return Trust(os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE", ""))

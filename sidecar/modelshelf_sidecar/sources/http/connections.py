@@ -14,13 +14,13 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from http.client import HTTPException
-from math import inf
 from typing import Any
 from urllib.parse import unquote
 
 import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection, ProxyConfig
 
+from ...tls.trust import Trust, context_for
 from ..retry import USUAL_RETRIES
 from .dns import HostName
 
@@ -116,14 +116,15 @@ class Connections:
     def __init__(
         self,
         origin: str,
-        tls: ssl.SSLContext | None,
+        trust: Trust,
         proxy: str | None,
         stall_seconds: float = USUAL_RETRIES.stall_seconds,
     ) -> None:
         self._stall_seconds = stall_seconds
-        self._origin, self._tls = urllib3.util.parse_url(origin), tls
+        self._origin = urllib3.util.parse_url(origin)
+        is_secure = origin.startswith("https") or (proxy or "").startswith("https")
+        self._tls = context_for(trust) if is_secure else None
         self._idle: deque[tuple[float, socket.socket]] = deque()  # the longest idle first
-        self.quickest_answer = inf  # in seconds
         self._sweeping = threading.Lock()
         self._proxy = None
         self._for_proxy: dict[str, str] = {}
@@ -144,9 +145,7 @@ class Connections:
             f"{name}: {value}\r\n" for name, value in (self._headers | {**headers}).items()
         )
         request = f"GET {self._before_target}{target} HTTP/1.1\r\n{lines}\r\n".encode()
-        began = time.monotonic()
         link, answer = self._ask(request)
-        self.quickest_answer = min(self.quickest_answer, time.monotonic() - began)
         try:
             yield answer
         except OSError as error:

@@ -1,7 +1,6 @@
 """An MLflow server as its own variables describe it, and what its refusals mean."""
 
 import os
-import ssl
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -12,6 +11,7 @@ import msgspec
 
 from ...contract.errors import BadRequest, UpstreamError
 from ...contract.locations import WebLocation, parse_location
+from ...tls.trust import Trust, context_for
 from ..http import client
 from ..http.connections import Answer
 from ..http.faults import Gone, refusal
@@ -32,7 +32,7 @@ class Server:
         self._headers, self.identity = _credentials(location)
         if self.workspace:
             self._headers["X-MLFLOW-WORKSPACE"] = self.workspace
-        self._tls = _tls()
+        self._trust = _trust()
 
     def ask(self, route: str, kind: type[T], **query: str | int) -> T:
         """Raises Gone only if MLflow itself says that there is no such thing."""
@@ -62,7 +62,7 @@ class Server:
         """One try. The credentials go only to the server itself."""
         is_own = url.startswith(f"{self.url}/")
         stall_seconds = patience * self.retries.stall_seconds
-        own = (self._headers, stall_seconds, self._tls) if is_own else ({}, stall_seconds, None)
+        own = (self._headers, stall_seconds, self._trust) if is_own else ({}, stall_seconds, None)
         with client.get(client.Request(url, address, *own), headers) as (answer, _):
             if answer.status != 200:
                 raise self._refusal(address, answer)
@@ -128,23 +128,22 @@ def _credentials(location: WebLocation) -> tuple[dict[str, str], str]:
     return {}, "none: there is no token and no user"
 
 
-def _tls() -> ssl.SSLContext | None:
+def _trust() -> Trust | None:
     authority, own = (_setting(f"MLFLOW_TRACKING_{of}_CERT_PATH") for of in ("SERVER", "CLIENT"))
     is_insecure = _setting("MLFLOW_TRACKING_INSECURE_TLS").lower() in ("true", "1")
     if not (authority or own or is_insecure):
         return None
+    trust = Trust(
+        authority or client.usual_trust().bundle, client_certificate=own, verify=not is_insecure
+    )
     try:
-        context = client.new_tls_context(authority)
-        if own:
-            context.load_cert_chain(own)
-    except (OSError, UpstreamError):
+        context_for(trust)
+    except OSError:
         raise BadRequest(
             "MLFLOW_TRACKING_SERVER_CERT_PATH or MLFLOW_TRACKING_CLIENT_CERT_PATH does not lead "
             "to certificates in PEM: mend or unset it"
         ) from None
-    if is_insecure:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    return context
+    return trust
 
 
 def _setting(variable: str) -> str:

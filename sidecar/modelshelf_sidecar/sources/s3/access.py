@@ -1,7 +1,6 @@
 """The standard AWS settings, turned into a signer and connections."""
 
 import os
-import ssl
 import threading
 import time
 from collections.abc import Mapping
@@ -21,6 +20,7 @@ from botocore.parsers import ResponseParserFactory
 from botocore.utils import get_environ_proxies
 
 from ...contract.errors import BadRequest
+from ...tls.trust import Trust
 from ..http.connections import CONNECT_SECONDS, Answer, Connections
 from ..retry import Retries
 from .signing import Pattern
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 CONNECTIONS = 64
 
 _PATTERN_SECONDS = 10
-_NEAR_SECONDS = 0.01
 _PARSERS = "response_parser_factory"
 _AWS_DOMAINS = (".amazonaws.com", ".amazonaws.com.cn")
 
@@ -63,11 +62,6 @@ class S3Session:
                     self._pattern.origin, _ca_bundle(self._session), self._retries.stall_seconds
                 )
         return self._connections.get(self._pattern.target(key), headers)
-
-    @property
-    def is_near(self) -> bool:
-        """Whether the store has answered so quickly that it must be on the same network."""
-        return bool(self._connections and self._connections.quickest_answer < _NEAR_SECONDS)
 
     @property
     def identity(self) -> str:
@@ -167,11 +161,5 @@ def _ca_bundle(session: botocore.session.Session) -> str:
 
 
 def _connections(origin: str, ca_bundle: str, stall_seconds: float) -> Connections:
-    scheme = origin.partition(":")[0]
-    proxy, context = get_environ_proxies(origin).get(scheme), None
-    if scheme == "https" or (proxy or "").startswith("https"):
-        # One context for all connections, or each would parse the bundle again.
-        context = urllib3.util.create_urllib3_context()
-        context.load_verify_locations(ca_bundle)
-        context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # As lenient as boto's listings are.
-    return Connections(origin, context, proxy, stall_seconds)
+    proxy = get_environ_proxies(origin).get(origin.partition(":")[0])
+    return Connections(origin, Trust(ca_bundle, system=False), proxy, stall_seconds)

@@ -15,7 +15,7 @@ from ...contract.errors import UpstreamDenied, UpstreamError
 from ...contract.locations import BucketLocation, origin_of
 from ..base import Checksum, Facts, File, Folder
 from ..bucket import Page, SignedIn
-from ..http.client import PIECE_BYTES, piece_size, range_header
+from ..http.client import piece_size, range_header
 from ..http.connections import Answer, NoAnswer
 from ..http.faults import Silence, changed, check_span, refusal, silence
 from ..retry import Interrupted, Retries
@@ -45,21 +45,13 @@ class S3Bucket(SignedIn[S3Session]):
     def __init__(self, name: str, endpoint: str | None, retries: Retries) -> None:
         identity = str(BucketLocation("s3", name, endpoint=custom_endpoint(endpoint)))
         super().__init__(BucketLocation("s3", name, endpoint=endpoint), identity, retries)
-        self._own_tls = (custom_endpoint(endpoint) or "").startswith("https:")
         self._region: str | None = None
         self._anonymous = False
-
-    @property
-    def prefers_few_reads(self) -> bool:
-        """For a nearby store under TLS, decrypting is the limit. Others limit each connection."""
-        return self._own_tls and bool(self._access and self._access.is_near)
 
     def get(self, file: File, start: int, end: int) -> Generator[memoryview, None, None]:
         headers = range_header(start, end)
         if file.tag and file.tag.isprintable() and not file.tag.startswith("W/"):
             headers["If-Match"] = f'"{file.tag}"'
-        if (piece := piece_size(file.size)) == PIECE_BYTES and self.prefers_few_reads:
-            piece *= 2
 
         def ask(access: S3Session) -> Answer:
             stack.close()
@@ -69,7 +61,7 @@ class S3Bucket(SignedIn[S3Session]):
 
         with self._explained("read", file.path), ExitStack() as stack:
             # Content-Encoding is part of the object: the listed size is that of the stored bytes.
-            yield from self._request("read", file.path, ask).body(piece)
+            yield from self._request("read", file.path, ask).body(piece_size(file.size))
 
     def listed_checksum(self, file: File) -> Checksum | None:
         return checksums.from_etag(file)
