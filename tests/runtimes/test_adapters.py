@@ -1,5 +1,6 @@
 """Tiny LoRA adapters on one base, beside PEFT's answers for each alone."""
 
+import dataclasses
 import json
 import random
 import shutil
@@ -12,7 +13,7 @@ from modelshelf import InvalidModel
 from support.adapters import own_pipeline, save_adapter
 from support.helpers import until, write
 from support.sidecar import OFTEN
-from support.texts import close_to, save_tiny, save_tiny_bert
+from support.texts import WORDS, close_to, save_tiny, save_tiny_bert
 
 pytestmark = [pytest.mark.xdist_group("torch"), pytest.mark.filterwarnings("ignore")]
 
@@ -24,6 +25,7 @@ ADAPTERS = {
     "everywhere": {"target_modules": "all-linear"},
     "embeddings": {"target_modules": ["word_embeddings", "query"]},
     "dora": {"use_dora": True},
+    "biases": {"bias": "all", "modules_to_save": ["pooler"]},
     "tokens": {"task": "TOKEN_CLS", "labels": ["O", "B-FILM", "I-FILM"]},
     "vectors": {"task": "FEATURE_EXTRACTION"},
 }
@@ -222,6 +224,91 @@ def test_an_embedder_keeps_the_pooling_of_its_base(start, models, tmp_path):
 
     assert predictor.predict("tuned", TEXTS).tolist() == close_to(tuned.encode(TEXTS))
     assert predictor.predict("embedder", TEXTS).tolist() == close_to(before)
+
+
+def test_an_embedder_saved_with_other_settings_has_those(start, models, tmp_path):
+    import peft
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Dense, Pooling
+
+    save_tiny_bert(tmp_path / "bert", "BertModel")
+    tuned = SentenceTransformer(str(tmp_path / "bert")).append(Dense(8, 4))
+    tuned.save(str(models / "embedder"), create_model_card=False)
+    before = tuned.encode(TEXTS)
+    tuned.add_adapter(peft.LoraConfig(task_type="FEATURE_EXTRACTION", init_lora_weights=False))
+    tuned[1], tuned[2], tuned.max_seq_length = Pooling(8, "max"), Dense(8, 4), 6
+    tuned.prompts, tuned.default_prompt_name = {"query": "what "}, "query"
+    tuned.save(str(models / "tuned"), create_model_card=False)
+    write(models, {"tuned/modelshelf.yaml": "base: embedder"})
+    predictor = start()
+
+    assert predictor.predict("tuned", TEXTS).tolist() == close_to(tuned.encode(TEXTS))
+    assert predictor.predict("embedder", TEXTS).tolist() == close_to(before)
+
+
+def test_an_adapter_with_added_tokens(start, models):
+    import peft
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base := models / "base/1")
+    tokenizer.add_tokens(["great"])
+    network = transformers.AutoModelForSequenceClassification.from_pretrained(base)
+    network.resize_token_embeddings(len(WORDS) + 1, mean_resizing=False)
+    tuned = peft.get_peft_model(network, peft.LoraConfig(task_type="SEQ_CLS")).eval()
+    tuned.save_pretrained(models / "more", save_embedding_layers=True)
+    tokenizer.save_pretrained(models / "more/tokenizer")
+    write(models, {"more/modelshelf.yaml": "base: base"})
+    own = transformers.pipeline("text-classification", model=network, tokenizer=tokenizer)
+
+    assert start().predict("more", "a great film") == close_to(own("a great film"))
+
+
+def test_adapters_share_a_tokenizer_only_if_its_chat_template_is_the_same(start, models):
+    import transformers
+
+    tokenizer, predictor = transformers.AutoTokenizer.from_pretrained(models / "base/1"), start()
+    for name, tokenizer.chat_template in {"plain": "a", "labels": "a", "dora": "b"}.items():
+        tokenizer.save_pretrained(models / name / "1")
+
+    with predictor.use("plain") as one, predictor.use("labels") as same, predictor.use("dora") as b:
+        assert one.tokenizer is same.tokenizer
+        assert (one.tokenizer.chat_template, b.tokenizer.chat_template) == ("a", "b")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config"),
+    [
+        ("ConvBert", {"embedding_size": 8}),  # The padding reaches the tokens beside it.
+        ("DebertaV2", {"relative_attention": True, "share_att_key": True, "pos_att_type": "c2p"}),
+    ],
+)
+def test_a_batch_changes_no_answer_where_no_pass_can_be_shared(
+    start, models, background, architecture, config
+):
+    kind = f"{architecture}ForSequenceClassification"
+    save_tiny_bert(base := models / "odd", kind, type_vocab_size=2, **config)
+    layers = {"target_modules": ".*key(_proj)?", "named": "odd"}
+    folders = [save_adapter(models / f"a{seed}", base, seed, **layers) for seed in range(3)]
+    predictor = start(max_batch_size=3, max_batch_delay=20)
+
+    calls = [background(predictor.predict, f.name, t) for f, t in zip(folders, TEXTS, strict=True)]
+
+    for folder, text, call in zip(folders, TEXTS, calls, strict=True):
+        assert call.result(60) == own_answers(folder, base)[text]
+
+
+def test_each_of_pefts_variants_but_dora_is_refused_by_name(start, models):
+    import peft
+
+    fields = dataclasses.fields(peft.LoraConfig)
+    variants = {field.name for field in fields if field.metadata.get("is_lora_variant")}
+    config, predictor = json.loads((models / "plain/1/adapter_config.json").read_text()), start()
+    assert "alora_invocation_tokens" in variants
+
+    for key in variants - {"use_dora"}:
+        write(models, {f"{key}/adapter_config.json": json.dumps(config | {key: [1]})})
+        with pytest.raises(InvalidModel, match=f"its {key} is not served"):
+            predictor.predict(key, TEXTS)
 
 
 def test_a_head_that_the_base_lacks(start, models):

@@ -54,8 +54,23 @@ def test_pipelines_load_and_run_side_by_side(predict, tmp_path, background):
     assert [call.result() for call in calls] == [own_answer("fill-mask", folder, "a [MASK]")] * 6
 
 
-def test_a_batch_gives_each_text_the_answer_it_would_get_alone(serve, tmp_path, background):
-    save_tiny_bert(folder := tmp_path / "models/m", "BertForSequenceClassification")
+@pytest.mark.parametrize(
+    ("architecture", "config", "side"),
+    [
+        ("Bert", {}, "right"),
+        # Padding would change the answers of these.
+        ("Bert", {}, "left"),
+        ("ConvBert", {"embedding_size": 8}, "right"),
+        ("GPT2", {"pad_token_id": 1}, "right"),
+    ],
+)
+def test_a_batch_gives_each_text_the_answer_it_would_get_alone(
+    serve, tmp_path, background, architecture, config, side
+):
+    folder = tmp_path / "models/m"
+    save_tiny_bert(folder, f"{architecture}ForSequenceClassification", **config)
+    saved = json.loads((folder / "tokenizer_config.json").read_text())
+    write(folder, {"tokenizer_config.json": json.dumps(saved | {"padding_side": side})})
     sidecar, texts = serve("--models", folder.parent), [TEXT, "film", "a a a a film !"]
 
     with Predictor(sidecar=sidecar.url, max_batch_size=3, max_batch_delay=20) as predictor:

@@ -26,6 +26,9 @@ def save_adapter(folder, base, seed, task="SEQ_CLS", labels=None, named="base", 
     torch.manual_seed(seed)
     config = peft.LoraConfig(task_type=task, **{"init_lora_weights": False, "r": 2, **lora})
     model = peft.get_peft_model(_network(base, task, labels), config)
+    for name, tensor in model.named_parameters():
+        if tensor.requires_grad and "lora_" not in name:  # such as a head, or the biases
+            tensor.data += torch.randn_like(tensor) / 10
     model.peft_config["default"].base_model_name_or_path = named
     model.save_pretrained(folder, save_embedding_layers=False)
     if labels:

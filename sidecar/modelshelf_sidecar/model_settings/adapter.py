@@ -11,6 +11,12 @@ WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
 _WHOLE_WEIGHTS = "model.safetensors", "model-", "pytorch_model"
 # Any other way to begin training changes the base's own weights, and does so again at each load.
 _HARMLESS_STARTS = True, False, "gaussian", "eva", "orthogonal"
+# These do more than add a product to some of the base's layers.
+_NOT_SERVED = (
+    *("layer_replication", "target_parameters", "trainable_token_indices"),
+    *("alora_invocation_tokens", "arrow_config", "kasa_config", "monteclora_config"),
+    *("use_bdlora", "velora_config"),
+)
 
 
 def is_adapter(files: ModelFiles) -> bool:
@@ -35,9 +41,11 @@ def read(files: ModelFiles, base: str | None) -> Given:
             f"it was begun with {start!r:.40}, which changes the base: save it as a plain LoRA, "
             "with path_initial_model_for_weight_conversion, or save merge_and_unload()"
         )
-    for key in "layer_replication", "target_parameters", "trainable_token_indices":
-        if config.get(key):
-            raise InvalidModel(f"its {key} is not served: save the result of merge_and_unload()")
+    if key := next(filter(config.get, _NOT_SERVED), None):
+        raise InvalidModel(
+            f"its {key} is not served: save the result of merge_and_unload(), "
+            "or give a loader= that opens it with PEFT"
+        )
     if not (weights := next((name for name in WEIGHTS if name in files.paths), None)):
         raise InvalidModel(f"it has no {WEIGHTS[0]}: upload that")
     runs_code = "the pickle of its weights" if weights == WEIGHTS[1] else None

@@ -9,6 +9,7 @@ from ..._protocols.signature import Call, Kind, Method, Signature, Spec
 from ..._threads.locks import ForkSafeLock
 from .._base import RuntimeModel
 from . import parameters
+from .padding import can_pad
 
 TEXTS, FLOATS = Spec(numpy.dtype(object), (-1,)), Spec(numpy.dtype(float), (-1,))
 
@@ -65,9 +66,8 @@ class PipelineModel(RuntimeModel):
         """What each item would get by itself. For most tasks, padding would change that."""
         if self._takes_lists:
             return self._predict(items, call)
-        can_pad = getattr(self.model.tokenizer, "pad_token", None) is not None
-        are_texts = all(type(item) is str for item in items)
-        if not (self._task == "text-classification" and can_pad and are_texts):
+        classifies = self._task == "text-classification" and all(type(i) is str for i in items)
+        if not (classifies and can_pad(self.model.model, self.model.tokenizer)):
             return super()._batch(items, call)
         answers = self._predict(items, Call(None, {**call.parameters, "batch_size": len(items)}))
         return answers if "top_k" in call.parameters else [[answer] for answer in answers]

@@ -20,6 +20,7 @@ from .._base import RuntimeModel
 from .._options import Options
 from . import parameters
 from .load_lock import guard_from_pretrained
+from .padding import ignores_padding
 from .pipeline import TEXTS
 from .pretrained import Pretrained
 from .transformers import copy_out_of_files
@@ -43,7 +44,7 @@ def load(folder: Path, settings: ModelSettings, options: Options) -> RuntimeMode
     if not options.may_map(folder):
         copy_out_of_files(model)
     served = Ranker(model) if is_ranker else Embedder(model)
-    if network := next((m for m in model.modules() if isinstance(m, PreTrainedModel)), None):
+    if network := served._network:
         place = Path(network.name_or_path)
         served._pretrained = Pretrained(place, network, model.tokenizer, served._lock)
     return served
@@ -52,6 +53,7 @@ def load(folder: Path, settings: ModelSettings, options: Options) -> RuntimeMode
 class _TextModel(RuntimeModel):
     def __init__(self, model: Any) -> None:
         self.model, self._lock = model, ForkSafeLock()  # Its tokenizer keeps state between calls.
+        self._network = next((m for m in model.modules() if isinstance(m, PreTrainedModel)), None)
 
     def _run(self, method: str, *inputs: Any, call: Call) -> Any:
         parameters.check(call.parameters)
@@ -82,8 +84,9 @@ class Embedder(_TextModel):
 
     def _batch(self, items: list[Any], call: Call) -> Any:
         lists = [[item] if isinstance(item, str) else item for item in items]
-        # Whole numbers are scaled to the texts of one call.
-        if "precision" in call.parameters or not all(map(self._are_texts, lists)):
+        # With `precision`, the vectors are scaled to the texts of one call.
+        may_join = "precision" not in call.parameters and all(map(self._are_texts, lists))
+        if not may_join or (self._network and not ignores_padding(self._network)):
             return super()._batch(items, call)
         vectors = iter(self._predict([text for texts in lists for text in texts], call))
         answers = [numpy.array([next(vectors) for _ in texts]) for texts in lists]

@@ -1,8 +1,5 @@
 """From an adapter's folder and its loaded base to a model that is called like any of its task."""
 
-import copy
-import hashlib
-import json
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +18,8 @@ from ..seq2seq import Seq2SeqModel
 from ..transformers import task_of
 from .model import Adapter
 from .networks import misfit, template_for
+from .sentence_model import sentence_model
+from .tokenizer import tokenizer_for
 from .weights import adapted
 
 # For each of PEFT's task types, the table that has the class for a kind of base.
@@ -32,7 +31,7 @@ _CLASSES = {
     "SEQ_2_SEQ_LM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
     "FEATURE_EXTRACTION": "MODEL_MAPPING",
 }
-_TOKENIZER_FILES = ("tokenizer", "vocab", "merges", "spiece", "special_tokens", "added_tokens")
+# A call of these passes through the network once, so it can share that pass with others.
 _ONE_PASS_TASKS = "text-classification", "token-classification", "feature-extraction"
 
 
@@ -48,12 +47,14 @@ def load(folder: Path, settings: ModelSettings, options: Options) -> RuntimeMode
     network, own_tensors = adapted(template, folder)
     is_sentence_model = hasattr(served.model, "modalities") and not settings.task
     if is_sentence_model and type(network) is type(base.network):
-        model, task = _like_sentence_model(served, base, network, folder), _ONE_PASS_TASKS[-1]
+        model = type(served)(sentence_model(served.model, base, network, folder))
+        has_one_pass = True
     else:
         config = {"architectures": [type(network).__name__]}
         task = task_of(ModelSettings(task=settings.task, config=config))
-        model = _for_task(task, network, _tokenizer(folder, base))
-    return Adapter(model, network, template, own_tensors, base, task in _ONE_PASS_TASKS)
+        model = _for_task(task, network, tokenizer_for(folder, base))
+        has_one_pass = task in _ONE_PASS_TASKS
+    return Adapter(model, network, template, own_tensors, base, has_one_pass)
 
 
 def _class_for(settings: ModelSettings, base: Pretrained) -> Any:
@@ -76,33 +77,3 @@ def _for_task(task: str, network: Any, tokenizer: Any) -> Any:
         return Seq2SeqModel(network, tokenizer, task)
     parts = {"model": network, "tokenizer": tokenizer, "device": network.device}
     return PipelineModel(transformers.pipeline(task, **parts))
-
-
-def _like_sentence_model(served: Any, base: Pretrained, network: Any, folder: Path) -> Any:
-    """The base's pooling and other modules, around the adapter's network."""
-    if (listed := folder / "modules.json").exists():
-        kinds = [module["type"].rpartition(".")[2] for module in json.loads(listed.read_bytes())]
-        has_weights = any(folder.glob("*/*.safetensors")) or any(folder.glob("*/*.bin"))
-        if has_weights or kinds != [type(module).__name__ for module in served.model]:
-            raise misfit("has other modules after its network")
-    return type(served)(_with_replaced(served.model, base.network, network))
-
-
-def _with_replaced(module: Any, old: Any, new: Any) -> Any:
-    if module is old or not any(inner is old for inner in module.modules()):
-        return new if module is old else module
-    twin = copy.copy(module)
-    twin._modules = {name: _with_replaced(m, old, new) for name, m in module._modules.items()}
-    return twin
-
-
-def _tokenizer(folder: Path, base: Pretrained) -> Any:
-    files = sorted(file for file in folder.iterdir() if file.name.startswith(_TOKENIZER_FILES))
-    if not files:
-        return base.tokenizer
-    digest = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
-    if (tokenizer := base.tokenizers.get(digest)) is None:
-        tokenizer = base.tokenizers[digest] = transformers.AutoTokenizer.from_pretrained(
-            folder, config=base.network.config, trust_remote_code=False
-        )
-    return tokenizer

@@ -49,7 +49,8 @@ def network_like(template: Template, own: Mapping[str, Any], config: Any = None)
     for name, wanted in empty.items():
         tensor = own[name].to(model.device, shared[name].dtype) if name in own else shared[name]
         if tensor.shape != wanted.shape:
-            raise misfit(f"has {name} of the shape {[*wanted.shape]}, not {[*tensor.shape]}")
+            has, needed = shared[name].shape, (tensor if name in own else wanted).shape
+            raise misfit(f"has {name} of the shape {[*has]}, not {[*needed]}")
         _put(network, name, tensor)
     return network.eval()
 

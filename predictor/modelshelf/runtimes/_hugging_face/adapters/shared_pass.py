@@ -7,7 +7,7 @@ whole, with its rows of the shared pass in place of that. So tokens, heads and l
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, wraps
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
+
+from ..padding import ignores_padding
 
 _NAME = "default"  # of the one adapter in each network
 _PER_TOKEN = {"input_ids", "attention_mask", "token_type_ids"}
@@ -33,6 +35,10 @@ class _Reached(BaseException):
         self.tokens = tokens
 
 
+class _RowsMixed(Exception):
+    """A layer's rows are not the calls', as where DeBERTa projects its table of positions."""
+
+
 def low_rank_layers(backbone: Any) -> dict[str, Any] | None:
     """None unless each only adds a product to its layer's output, which DoRA's do not."""
     layers = {n: m for n, m in backbone.named_modules() if isinstance(m, BaseTunerLayer)}
@@ -44,9 +50,10 @@ def run_together(backbone: Any, members: list[Member]) -> list[Any]:
     """`backbone` has no adapter. The caller keeps all other calls of these models out."""
     tokens = list(map(_tokens_of, members))
     outputs: dict[int, Any] = {}
-    for group in _alike(tokens):
-        shared = _shared_pass(backbone, [(members[i].layers, tokens[i]) for i in group])
-        outputs.update(zip(group, shared, strict=True))
+    for group in _alike(tokens, may_pad=ignores_padding(backbone)):
+        with suppress(_RowsMixed):  # Each call then gets a pass of its own.
+            shared = _shared_pass(backbone, [(members[i].layers, tokens[i]) for i in group])
+            outputs.update(zip(group, shared, strict=True))
     return [_finish(member, outputs.get(index)) for index, member in enumerate(members)]
 
 
@@ -68,12 +75,13 @@ def _tokens_of(member: Member) -> dict[str, Any]:
     return {}
 
 
-def _alike(tokens: list[dict[str, Any]]) -> list[list[int]]:
+def _alike(tokens: list[dict[str, Any]], may_pad: bool) -> list[list[int]]:
     """Those of about one length, so that one long text does not have all others padded to it."""
     groups = defaultdict(list)
     for index, own in enumerate(tokens):
         if own:
-            groups[frozenset(own), (own["input_ids"].shape[1] // 16).bit_length()].append(index)
+            length = own["input_ids"].shape[1]
+            groups[frozenset(own), (length // 16).bit_length() if may_pad else length].append(index)
     return [group for group in groups.values() if len(group) > 1]
 
 
@@ -115,7 +123,7 @@ def _add_products(added: list[Any], rows_in_all: int, _: Any, inputs: Any, outpu
             output.unflatten(0, (rows_in_all, -1)),
         )
     if len(output) != rows_in_all:
-        raise RuntimeError("a layer mixes the rows")  # The batch is then halved, down to one.
+        raise _RowsMixed
     for rows, layer in added:
         down, up = layer.lora_A[_NAME], layer.lora_B[_NAME]
         output[rows] += up(down(inputs[0][rows].to(down.weight.dtype))) * layer.scaling[_NAME]

@@ -16,6 +16,8 @@ from ..load_lock import building
 from .networks import Template, misfit, network_like, tensors_of
 
 _PREFIX, _LORA = "base_model.model.", ".lora_"
+# With bias="all", PEFT saves a head's biases twice more, under the names of its wrapper's parts.
+_IN_WRAPPER = re.compile(r"\.(modules_to_save|original_module)\.")
 _HEADS = "classifier.out_proj.weight", "classification_head.out_proj.weight"
 _HEADS_OF_ONE_LAYER = "classifier.weight", "score.weight"
 
@@ -44,11 +46,18 @@ def _read(folder: Path) -> dict[str, Any]:
     weights = (
         load(safe.read_bytes()) if safe.exists() else torch.load(pickled, "cpu", weights_only=True)
     )
-    return {n.removeprefix(_PREFIX).replace(".base_layer.", "."): t for n, t in weights.items()}
+    return {
+        name.removeprefix(_PREFIX).replace(".base_layer.", "."): tensor
+        for name, tensor in weights.items()
+        if not _IN_WRAPPER.search(name)
+    }
 
 
 def _with_tied(template: Template, config: Any, own: dict[str, Any]) -> dict[str, Any]:
-    """PEFT copies the modules_to_save. It writes other tensors in place, and so to their twins."""
+    """Adds the tensors that are tied to the adapter's own, as a head may be to the embeddings.
+
+    PEFT writes a saved tensor in place, which changes those too. Only modules_to_save are copies.
+    """
     places = {name: tensor.data_ptr() for name, tensor in tensors_of(template.network)}
     copied = tuple(config.modules_to_save or ())
     in_place = {
@@ -60,7 +69,7 @@ def _with_tied(template: Template, config: Any, own: dict[str, Any]) -> dict[str
 
 
 def _config_for(template: Template, folder: Path, own: dict[str, Any]) -> Any:
-    """The base's, with the labels of the adapter's config.json, or as many as its head has."""
+    """The base's, with the adapter's labels and its number of tokens."""
     config = copy.deepcopy(template.network.config)
     if (folder / "config.json").exists():
         saved = type(config).from_pretrained(folder)
@@ -69,11 +78,20 @@ def _config_for(template: Template, folder: Path, own: dict[str, Any]) -> Any:
     head = next((own[name] for name in (*_HEADS, *_HEADS_OF_ONE_LAYER) if name in own), None)
     if head is not None and len(head) != config.num_labels:
         config.num_labels = len(head)
+    if (embeddings := _embeddings(template.network, own)) is not None:
+        config.vocab_size = len(embeddings)
     return config
 
 
+def _embeddings(network: Any, own: dict[str, Any]) -> Any:
+    """The adapter's own table of tokens, which PEFT saves if tokens were added for the training."""
+    table = network.get_input_embeddings() if own else None
+    name = next((name for name, module in network.named_modules() if module is table), None)
+    return own.get(f"{name}.weight")
+
+
 def _add_low_rank_layers(network: Any, config: Any, low_rank: dict[str, Any]) -> None:
-    """Just where the file has weights, and with the heads left out, since they are in place."""
+    """Has PEFT wrap just the layers that the file has weights for. The heads are in place."""
     targets = {name.partition(_LORA)[0] for name in low_rank}
     if unknown := targets - {name for name, _ in network.named_modules()}:
         raise misfit(f"has no layer {min(unknown)}")
