@@ -10,6 +10,7 @@ from modelshelf_sidecar.contract.durations import parse_duration
 from modelshelf_sidecar.contract.environments import parse_environments
 from modelshelf_sidecar.contract.errors import BadRequest
 from modelshelf_sidecar.contract.sizes import parse_size
+from modelshelf_sidecar.model_settings.record import MAX_BATCH_DELAY
 
 from ._models.config import Config, Timing, Workers
 from ._sidecar.sources import Models, source_flags
@@ -20,7 +21,6 @@ from .runtimes._options import Options
 
 LOAD_TIMEOUT, CALL_TIMEOUT = 600, 300
 MAX_WORKERS = 256
-_MAX_BATCH_DELAY = 30
 
 
 def make_config(
@@ -85,9 +85,9 @@ def _batching(size: int | None, delay: float | None) -> Batching | None:
     delay = DEFAULT_BATCH_DELAY if delay is None else delay
     if type(size) is not int or size < 1:
         raise BadRequest(f"max_batch_size={size!r:.40} must be a whole number, at least 1")
-    if not isinstance(delay, int | float) or not 0 <= delay <= _MAX_BATCH_DELAY:
+    if not isinstance(delay, int | float) or not 0 <= delay <= MAX_BATCH_DELAY:
         raise BadRequest(
-            f"max_batch_delay={delay!r:.40} must be from 0 to {_MAX_BATCH_DELAY} seconds: "
+            f"max_batch_delay={delay!r:.40} must be from 0 to {MAX_BATCH_DELAY} seconds: "
             "100 ms is 0.1"
         )
     return Batching(size, delay)

@@ -11,7 +11,7 @@ from typing import Any
 
 from modelshelf_sidecar.contract.errors import BadRequest
 
-from .payloads import Instances, Request, Table, are_records
+from .payloads import Instances, Request, Table, are_records, as_columns
 
 PREDICT_KEYS = ("instances", "inputs")
 MLFLOW_KEYS = ("dataframe_split", "dataframe_records", *PREDICT_KEYS)
@@ -97,11 +97,7 @@ def _instances(value: Any) -> Instances:
 
 
 def _records(value: Any) -> Table:
-    if not are_records(value):
-        return _split({"data": value})
-    names = list({name: None for row in value for name in row})
-    # As in pandas, a key that only some rows have is a missing value in the others.
-    return Table({name: [row.get(name) for row in value] for name in names})
+    return Table(as_columns(value)) if are_records(value) else _split({"data": value})
 
 
 def _split(value: Any) -> Table:

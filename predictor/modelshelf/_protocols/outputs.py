@@ -13,13 +13,13 @@ from modelshelf_sidecar.contract.errors import BadRequest
 
 from .arrays import as_array
 from .inputs import position_in
-from .payloads import are_records, as_columns, as_records
+from .payloads import are_records, as_columns, as_records, is_frame
 from .signature import Signature
 
 
 def plain(output: Any, name: str = "") -> Any:
     """What JSON can hold. As in TensorFlow Serving, an output named `…_bytes` is never text."""
-    if _is_frame(output):
+    if is_frame(output):
         return as_records({str(column): plain(values) for column, values in output.items()})
     if isinstance(output, Mapping):
         return {str(key): plain(value, str(key)) for key, value in output.items()}
@@ -75,7 +75,7 @@ def as_tensors(signature: Signature, output: Any, asked: Sequence[str]) -> dict[
 
 def as_tensors_of_method(method: str, output: Any) -> dict[str, Any]:
     """The first has the method's name. More follow as `METHOD.NAME` or `METHOD.1`."""
-    if _is_frame(output) or are_records(output):  # It is asked for as one tensor.
+    if is_frame(output) or are_records(output):  # It is asked for as one tensor.
         return {method: _array(output)}
     named, parts = _parts(output)
     named = named or dict(zip(map(str, range(len(parts))), parts, strict=True))
@@ -92,7 +92,7 @@ def _lone_name(signature: Signature) -> str:
 
 def _is_a_matrix(signature: Signature, output: Any, asked: Sequence[str]) -> bool:
     """A loader's frame of numbers is one tensor, unless its columns are asked for."""
-    if signature.kind != "other" or signature.outputs or not _is_frame(output):
+    if signature.kind != "other" or signature.outputs or not is_frame(output):
         return False
     return output.to_numpy().dtype.kind != "O" and set(map(str, output)).isdisjoint(asked)
 
@@ -101,7 +101,7 @@ def _parts(output: Any) -> tuple[dict[str, Any], list[Any]]:
     """The output's parts, either by name or by position."""
     if are_records(output) and isinstance(output, list):
         output = as_columns(output)
-    if isinstance(output, Mapping) or _is_frame(output):
+    if isinstance(output, Mapping) or is_frame(output):
         return {str(name): value for name, value in output.items()}, []
     return {}, list(output) if isinstance(output, tuple) else [output]
 
@@ -150,10 +150,6 @@ def _dense(value: Any) -> Any:
     if getattr(getattr(value, "dtype", None), "kind", "") == "M":
         return numpy.datetime_as_string(value)
     return value
-
-
-def _is_frame(value: Any) -> bool:
-    return hasattr(value, "iloc") and value.ndim == 2
 
 
 def _b64(content: bytes | bytearray) -> dict[str, str]:

@@ -55,7 +55,18 @@ def are_records(value: Any) -> bool:
     return is_list and all(isinstance(row, Mapping) for row in value)
 
 
+def is_frame(value: Any) -> bool:
+    """Of pandas, which need not be installed."""
+    return hasattr(value, "iloc") and value.ndim == 2
+
+
+def is_column(value: Any) -> bool:
+    """Whether it holds several values, as a list or an array does and a text does not."""
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
 def as_columns(records: list[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """As in pandas, a key that only some records have is a missing value in the others."""
     keys = {key: None for row in records for key in row}
     return {key: [row.get(key) for row in records] for key in keys}
 
@@ -66,7 +77,7 @@ def as_records(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def flat_texts(value: Any) -> Any:
     """Texts of the shape [N, 1] are a list of N texts."""
-    is_column = isinstance(value, list) and all(
+    is_nested = isinstance(value, list) and all(
         isinstance(row, list) and len(row) == 1 and isinstance(row[0], str | bytes) for row in value
     )
-    return [row[0] for row in value] if is_column else value
+    return [row[0] for row in value] if is_nested else value

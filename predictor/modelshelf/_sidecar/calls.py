@@ -1,7 +1,6 @@
 """What the clients do, written once and without I/O: each call yields requests and gets answers."""
 
 import json
-import math
 import os
 import sys
 import time
@@ -11,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, urlencode
 
 from modelshelf_sidecar.contract.errors import (
-    BadRequest,
     ModelNotFound,
     ModelNotReady,
     ModelShelfError,
@@ -35,6 +33,7 @@ from modelshelf_sidecar.contract.wire import (
 )
 from modelshelf_sidecar.shared.backoff import Backoff
 
+from .._threads.deadline import parse_timeout
 from .lease import Lease, take_lease
 
 T = TypeVar("T")
@@ -225,12 +224,6 @@ def get(target: str, wait: float) -> Call[Response]:
 
 def stats() -> Call[Stats]:
     return _ask("GET", "/v1/stats", _QUICK_SECONDS)
-
-
-def parse_timeout(timeout: float) -> float:
-    if not isinstance(timeout, int | float) or not 0 <= timeout < math.inf:
-        raise BadRequest(f"{timeout!r:.40} is not a timeout: give seconds, or None for no limit")
-    return timeout
 
 
 def _model(name: str, action: str = "") -> str:

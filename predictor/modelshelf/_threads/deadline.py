@@ -1,18 +1,24 @@
 """Waiting for a future, from a thread or an event loop, up to a caller's timeout."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from modelshelf_sidecar.contract.errors import ModelNotReady, ModelShelfError
+from modelshelf_sidecar.contract.errors import BadRequest, ModelNotReady, ModelShelfError
 
-from .._sidecar.calls import parse_timeout
 from .future import Future
 
 T = TypeVar("T")
 
 Explain = Callable[[], ModelShelfError | None]
+
+
+def parse_timeout(timeout: float) -> float:
+    if not isinstance(timeout, int | float) or not 0 <= timeout < math.inf:
+        raise BadRequest(f"{timeout!r:.40} is not a timeout: give seconds, or None for no limit")
+    return timeout
 
 
 class Deadline:

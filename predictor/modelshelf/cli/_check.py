@@ -1,7 +1,6 @@
 """The command that explains a source."""
 
 import os
-import sys
 from argparse import Namespace
 from collections import defaultdict
 from functools import partial
@@ -11,7 +10,7 @@ from modelshelf_sidecar.config.settings import one_setting
 from modelshelf_sidecar.contract.errors import error_for
 from modelshelf_sidecar.contract.locations import parse_location
 from modelshelf_sidecar.contract.sizes import format_size
-from modelshelf_sidecar.shared.text import one_line
+from modelshelf_sidecar.shared.text import counted, first_few, one_line
 from modelshelf_sidecar.tools.check.report import Finding, ModelFound, Report
 
 from . import _show
@@ -34,9 +33,8 @@ def check(arguments: Namespace) -> None:
     )
     _show.answer(arguments, report, "\n\n".join(filter(None, _sections(report))))
     if codes := [found["code"] for found in report["findings"] if found["code"]]:
-        sys.stdout.flush()
-        arguments.json = False  # The answer says it all.
-        raise error_for(codes[0], f"found {len(codes):,} problem{'s' * (len(codes) > 1)}")
+        error = error_for(codes[0], f"found {counted(len(codes), 'problem')}")
+        _show.fail_after_answer(arguments, error)
 
 
 def _sections(report: Report) -> list[str]:
@@ -85,7 +83,6 @@ def _findings(findings: list[Finding]) -> list[str]:
         models["problem" if found["code"] else "warning", found["message"]].append(found["model"])
     lines = []
     for (kind, message), names in models.items():
-        more = f" and {len(names) - 3:,} more" * (len(names) > 3)
-        about = f"{', '.join(map(str, names[:3]))}{more}: " if names[0] else ""
+        about = f"{first_few(list(map(str, names)))}: " if names[0] else ""
         lines.append(f"{kind}: {about}{one_line(message)}")
     return lines

@@ -1,22 +1,21 @@
 """What each command does. Its docstring is its help."""
 
-import re
 import sys
 import warnings
 from argparse import Namespace
-from contextlib import suppress
 
 from modelshelf_sidecar.config.options import OPTIONS, split_named
 from modelshelf_sidecar.config.settings import Settings, checked, read_and_start_log
 from modelshelf_sidecar.contract.addresses import read_token
-from modelshelf_sidecar.contract.errors import BadRequest, ChecksumMismatch, ModelNotFound
+from modelshelf_sidecar.contract.errors import BadRequest, ChecksumMismatch
 from modelshelf_sidecar.contract.locations import parse_path
-from modelshelf_sidecar.contract.names import is_label, parse_name, parse_version
+from modelshelf_sidecar.contract.names import parse_name, parse_version
 
 from .._sidecar import calls
 from .._sidecar.transport import Transport
 from . import _show
 from ._export import export
+from ._names import name_and_version, name_without_label, only_latest, plain_name
 from ._progress import progress_bar
 from ._refresh_all import refresh_all
 
@@ -38,7 +37,7 @@ def pull(arguments: Namespace) -> None:
         raise BadRequest(
             "--include, --exclude and --ready-file go with --to: a sidecar has its own"
         )
-    name, version = _name_and_version_or_label(sidecar := _sidecar(arguments), arguments.model)
+    name, version = name_and_version(sidecar := _sidecar(arguments), arguments.model)
     with progress_bar(sidecar, name, parse_version(version)):
         loaded = sidecar.run(calls.locate(name, version))
     _show.answer(arguments, loaded, loaded["path"])
@@ -65,14 +64,14 @@ def stats(arguments: Namespace) -> None:
 def status(arguments: Namespace) -> None:
     """show the version wanted, the one that each predictor serves, and why they differ"""
     sidecar = _sidecar(arguments)
-    model = sidecar.run(calls.model(_name_of(sidecar, arguments.model)))
+    model = sidecar.run(calls.model(name_without_label(sidecar, arguments.model)))
     predictors = [] if arguments.json else sidecar.run(calls.stats())["predictors"]
     _show.answer(arguments, model, _show.status(model, predictors))
 
 
 def evict(arguments: Namespace) -> None:
     """remove a model from the cache; a local one is only forgotten"""
-    name, version = _name_and_version_or_label(sidecar := _sidecar(arguments), arguments.model)
+    name, version = name_and_version(sidecar := _sidecar(arguments), arguments.model)
     evicted = sidecar.run(calls.evict(name, version))
     done = f"evicted {name} version {', '.join(map(str, evicted))}"
     nothing = f"nothing to evict: {arguments.model} is not in the cache"
@@ -85,29 +84,27 @@ def refresh(arguments: Namespace) -> None:
     if arguments.all:
         refresh_all(sidecar, arguments)
         return
-    with progress_bar(sidecar, name := _name_of(sidecar, arguments.model)):
+    with progress_bar(sidecar, name := name_without_label(sidecar, arguments.model)):
         answer = sidecar.run(calls.refresh(name, arguments.wait))
     _show.answer(arguments, answer, _show.refreshed(name, answer))
 
 
 def verify(arguments: Namespace) -> None:
     """read the cached files, and withdraw what is damaged so that the next load heals it"""
-    name = None if arguments.model is None else _name_alone(arguments.model)
+    name = None if arguments.model is None else plain_name(arguments.model)
     answer = _sidecar(arguments).run(calls.verify(name))
     _show.answer(arguments, answer, _show.verified(answer))
     if answer["damaged"]:
-        arguments.json = False  # The answer says it all.
-        raise ChecksumMismatch(
+        error = ChecksumMismatch(
             "what is damaged serves no more: the next load heals a cached model, "
             "and a local one is yours to mend"
         )
+        _show.fail_after_answer(arguments, error)
 
 
 def pin(arguments: Namespace) -> None:
     """keep a model's latest on disk"""
-    name, label = _name_and_version_or_label(sidecar := _sidecar(arguments), arguments.model)
-    if parse_version(label) is not None:
-        raise BadRequest(f"this command follows the latest version: give just the name {name!r}")
+    name = only_latest(*name_and_version(sidecar := _sidecar(arguments), arguments.model))
     with progress_bar(sidecar, name):
         answer = sidecar.run(calls.pin(name))
     _show.answer(arguments, answer, f"pinned {name}")
@@ -115,7 +112,7 @@ def pin(arguments: Namespace) -> None:
 
 def unpin(arguments: Namespace) -> None:
     """let a model be evicted again"""
-    name = _name_alone(arguments.model)
+    name = plain_name(arguments.model)
     answer = _sidecar(arguments).run(calls.unpin(name))
     _show.answer(
         arguments, answer, f"unpinned {name}" if answer["changed"] else f"{name} had no pin"
@@ -141,42 +138,3 @@ def remove(arguments: Namespace) -> None:
 def _sidecar(arguments: Namespace) -> Transport:
     token = read_token(parse_path(arguments.token_file)) if arguments.token_file else None
     return Transport(arguments.sidecar, token)
-
-
-def _name_and_version(model: str) -> tuple[str, str | None]:
-    """A time has colons, and so may a name: the version is the longest tail that is one."""
-    if "://" in model:
-        raise BadRequest("give a model's name, not an address: the sidecar knows where it lives")
-    for colon in (index for index, character in enumerate(model) if character == ":"):
-        with suppress(BadRequest):
-            if not isinstance(parse_version(version := model[colon + 1 :]), str):
-                return parse_name(model[:colon]), version
-    return parse_name(model), None
-
-
-def _name_and_version_or_label(sidecar: Transport, model: str) -> tuple[str, str | None]:
-    """`team:churn` is a model if there is one of that name, and else a label of `team`."""
-    name, version = _name_and_version(model)
-    labelled = re.fullmatch(r"(.+)[:@]([^:@]+)", name)
-    if version is None and labelled and is_label(labelled[2].lower()):
-        with suppress(ModelNotFound):
-            status = sidecar.run(calls.model(name))
-            # Through an outage of the source, what is here decides.
-            if status["versions"] or not sidecar.run(
-                calls.is_on_disk(labelled[1], labelled[2].lower())
-            ):
-                return name, None
-        return parse_name(labelled[1]), labelled[2]
-    return name, version
-
-
-def _name_of(sidecar: Transport, model: str) -> str:
-    """For a command that covers all of a model's labels, so one may be given."""
-    return _name_and_version_or_label(sidecar, _name_alone(model))[0]
-
-
-def _name_alone(model: str) -> str:
-    name, version = _name_and_version(model)
-    if parse_version(version) is not None:
-        raise BadRequest(f"this command follows the latest version: give just the name {name!r}")
-    return name

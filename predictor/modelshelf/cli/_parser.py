@@ -24,6 +24,10 @@ class _OneRepository(Action):
         into.models = value
 
 
+def _add_json_flag(command: ArgumentParser) -> None:
+    command.add_argument("--json", action="store_true", help="print JSON, for scripts")
+
+
 def _add_source_flags(command: ArgumentParser, *keys: str) -> None:
     """For a command that reads a source itself."""
     for option in (option for option in OPTIONS if option.key in keys):
@@ -53,7 +57,7 @@ def _add_publishing(
     publish.add_argument("path", metavar="PATH", help="a model's folder, or its one file")
     for command in publish, promote, rollback:
         command.add_argument("model", metavar="MODEL_URI", help="such as s3://bucket/models/churn")
-        command.add_argument("--json", action="store_true", help="print JSON, for scripts")
+        _add_json_flag(command)
     publish.add_argument(
         "--no-promote", dest="promote", action="store_false", help="serve it only when asked for"
     )
@@ -87,7 +91,7 @@ def build_parser() -> ArgumentParser:
             "--sidecar", metavar="URL", help=f"or MODELSHELF_SIDECAR (default: {DEFAULT_ADDRESS})"
         )
         added.add_argument("--token-file", metavar="FILE", help="or MODELSHELF_TOKEN_FILE")
-        added.add_argument("--json", action="store_true", help="print JSON, for scripts")
+        _add_json_flag(added)
         return added
 
     _add_settings(command(_commands.serve), OPTIONS)
@@ -121,7 +125,7 @@ def build_parser() -> ArgumentParser:
         "--trust-code", action="store_const", const="yes", help="as you would give to the gateway"
     )
     checking.add_argument("--loader", metavar="MODULE:FUNCTION", help="the same; it is not run")
-    checking.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    _add_json_flag(checking)
     _add_publishing(*map(command, (_publish.publish, _publish.promote, _publish.rollback)))
     sizing = command(simulate)
     sizing.add_argument(
@@ -136,5 +140,5 @@ def build_parser() -> ArgumentParser:
     sizing.add_argument(
         "--replicas", metavar="N", type=int, default=1, help="to route requests among, by name"
     )
-    sizing.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    _add_json_flag(sizing)
     return parser

@@ -1,6 +1,5 @@
 """`modelshelf refresh --all`."""
 
-import sys
 from argparse import Namespace
 
 from modelshelf_sidecar.contract.errors import ModelShelfError
@@ -33,7 +32,6 @@ def refresh_all(sidecar: Transport, arguments: Namespace) -> None:
     answer = {"refreshed": done, "failed": {name: problem(e) for name, e in failed.items()}}
     _show.answer(arguments, answer, "\n".join(lines) or "no model is on this machine")
     if failed:
-        sys.stdout.flush()
-        arguments.json = False  # The answer says it all.
         kind = type(next(iter(failed.values())))
-        raise kind(f"{len(failed):,} of {len(names):,} models could not be refreshed")
+        error = kind(f"{len(failed):,} of {len(names):,} models could not be refreshed")
+        _show.fail_after_answer(arguments, error)

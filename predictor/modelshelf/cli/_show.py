@@ -5,6 +5,7 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Sequence
+from typing import NoReturn
 
 from modelshelf_sidecar.contract.errors import ModelShelfError
 from modelshelf_sidecar.contract.sizes import format_size
@@ -21,7 +22,7 @@ from modelshelf_sidecar.contract.wire import (
     asked_in,
     problem,
 )
-from modelshelf_sidecar.shared.text import one_line
+from modelshelf_sidecar.shared.text import counted, one_line
 
 from .._sidecar.calls import is_gone, number_of
 
@@ -31,6 +32,13 @@ def answer(arguments: Namespace, data: object, text: str) -> None:
         as_json(data)
     else:
         print(text)
+
+
+def fail_after_answer(arguments: Namespace, error: ModelShelfError) -> NoReturn:
+    """For an answer that has listed problems, so that they set the exit code too."""
+    sys.stdout.flush()
+    arguments.json = False  # A script is to get one JSON document, not two.
+    raise error
 
 
 def as_json(data: object) -> None:
@@ -134,17 +142,17 @@ def status(model: ModelStatus, predictors: list[PredictorStats]) -> str:
 
 def verified(answer: Verified) -> str:
     lines = [f"{d['name']} version {d['version']}: {d['message']}" for d in answer["damaged"]]
-    read = f"read {_count(answer['files'], 'file')} in {_count(answer['snapshots'], 'snapshot')}"
+    read = f"read {counted(answer['files'], 'file')} in {counted(answer['snapshots'], 'snapshot')}"
     lines.append(f"{read}: {len(lines) or 'none'} damaged")
     if unchecked := answer["unchecked"]:
-        lines.append(f"the checksums of {_count(unchecked, 'snapshot')} were out of reach")
+        lines.append(f"the checksums of {counted(unchecked, 'snapshot')} were out of reach")
     return "\n".join(map(one_line, lines))
 
 
 def _requests(traffic: Traffic) -> str:
     seconds = traffic["recent_seconds"]
     lately = "" if seconds is None else f"; lately {seconds * 1000:,.1f} ms each"
-    return f"{traffic['requests']:,}, with {_count(traffic['errors'], 'error')}{lately}"
+    return f"{traffic['requests']:,}, with {counted(traffic['errors'], 'error')}{lately}"
 
 
 def _workers(entry: Serving) -> str:
@@ -165,15 +173,11 @@ def _labelled(label: Label) -> str:
 
 def _checksums(snapshot: SnapshotStatus) -> str:
     parts = [
-        f"{_count(len(check['files']), 'file')} against {check['against']} ({check['algorithm']})"
+        f"{counted(len(check['files']), 'file')} against {check['against']} ({check['algorithm']})"
         for check in snapshot.get("checked", ())
     ]
     parts += ["the store's are yet to be checked"] if snapshot.get("checking") else []
     return one_line(f"version {snapshot['version']}: {', '.join(parts) or 'none checked'}")
-
-
-def _count(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'s' * (number != 1)}"
 
 
 def _why(entry: Serving, model: ModelStatus) -> str:

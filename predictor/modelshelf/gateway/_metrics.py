@@ -2,18 +2,20 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from prometheus_client import Metric, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
+
+from modelshelf_sidecar.shared.metrics import By, counter, gauge
 
 from .._models.host import ModelHost
 
 MAX_MODELS = 1000  # with series of their own
 OTHERS = ".other"  # for the models past that; no name starts with a dot
-UNKNOWN = ""
+UNKNOWN = ""  # for the names that are not known to be a model's
 
 _SECONDS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60
 _BATCH_SIZES = 1, 2, 4, 8, 16, 32, 64, 128, 256, 1024
@@ -78,11 +80,13 @@ class Metrics(Collector):
         totals = self._models.totals()
         loads = {"loaded": totals.loads, "failed": totals.failed_loads}
         timeouts = {"load": 0, "call": 0, **totals.workers.timeouts, "wait": self.waits_timed_out}
-        yield _counter("model_loads", "Loads into memory.", "result", loads)
-        yield _counter("timeouts", "Loads, calls and waits that took too long.", "kind", timeouts)
+        yield counter("model_loads", "Loads into memory.", By("result", loads))
+        yield counter(
+            "timeouts", "Loads, calls and waits that took too long.", By("kind", timeouts)
+        )
         deaths = "Workers that ended by themselves, or were ended for a fault."
-        yield CounterMetricFamily("modelshelf_worker_deaths", deaths, totals.workers.deaths)
-        yield GaugeMetricFamily("modelshelf_workers", "Worker processes.", totals.workers.running)
+        yield counter("worker_deaths", deaths, totals.workers.deaths)
+        yield gauge("workers", "Worker processes.", totals.workers.running)
 
     def _add_series(self, model: str) -> tuple[Counter[int], Histogram]:
         series = self._series[model] = Counter({200: 0}), Histogram(_SECONDS)
@@ -91,10 +95,3 @@ class Metrics(Collector):
 
 def _histogram(name: str, meaning: str, values: Histogram) -> Metric:
     return HistogramMetricFamily(f"modelshelf_{name}", meaning, values.buckets(), values.sum)
-
-
-def _counter(name: str, meaning: str, label: str, values: Mapping[str, int]) -> Metric:
-    family = CounterMetricFamily(f"modelshelf_{name}", meaning, labels=[label])
-    for value, count in values.items():
-        family.add_metric([value], count)
-    return family

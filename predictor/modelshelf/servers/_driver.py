@@ -32,6 +32,7 @@ from .._sidecar.encoding import check_encodable
 from .._sidecar.lease import Lease, cache_folder_of
 from .._sidecar.lease_tree import LeaseTree
 from .._sidecar.transport import Transport
+from .._threads.deadline import parse_timeout
 from .._threads.locks import PerKey
 from ..runtimes._interface import Runtime, StepFailed
 from ..runtimes._options import Options
@@ -84,8 +85,8 @@ class ModelServer(Runtime):
             raise BadRequest(f"max_models={max_models!r:.40} must be a whole number, at least 1")
         check_encodable(folder)
         self._what, self._folder, self._max_models = what, parse_path(folder), max_models
-        self._load_timeout = calls.parse_timeout(load_timeout)
-        self._call_timeout = calls.parse_timeout(call_timeout)
+        self._load_timeout = parse_timeout(load_timeout)
+        self._call_timeout = parse_timeout(call_timeout)
         self._lock = threading.Lock()
         self._change = threading.Condition(self._lock)
         self._live_models = 0  # those that are loading or loaded

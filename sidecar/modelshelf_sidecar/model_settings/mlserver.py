@@ -5,8 +5,7 @@ from typing import Any
 
 from ..contract.errors import InvalidModel
 from .files import ModelFiles
-from .own_file import MAX_BATCH_DELAY
-from .record import Given
+from .record import MAX_BATCH_DELAY, Given
 
 NAME = "model-settings.json"
 

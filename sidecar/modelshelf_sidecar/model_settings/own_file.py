@@ -12,9 +12,7 @@ from ..contract.errors import BadRequest, InvalidModel
 from ..contract.names import parse_name
 from .files import ModelFiles
 from .plain_yaml import read_yaml
-from .record import Given
-
-MAX_BATCH_DELAY = 30
+from .record import MAX_BATCH_DELAY, Given
 
 FORMATS = (
     *("sklearn", "pickle", "skops", "xgboost", "lightgbm", "catboost", "onnx", "torch"),

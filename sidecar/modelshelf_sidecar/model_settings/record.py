@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from ..contract.errors import InvalidModel
 
+MAX_BATCH_DELAY = 30  # seconds
+
 Given = dict[str, Any]  # some of the record's fields, as one file gives them
 
 
@@ -48,9 +50,8 @@ class ModelSettings:
     takes_frames: bool = False
     code_folders: tuple[str, ...] = ()  # They hold modules that the model imports.
     parts: Mapping[str, str] = field(default_factory=dict)  # a pipeline's tokenizer and the like
-    config: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # a transformers model's, or an adapter's
+    # A transformers model's config.json, or an adapter's adapter_config.json.
+    config: Mapping[str, Any] = field(default_factory=dict)
     runs_code: str | None = None  # what in it needs trust, if that shows before it is opened
     lacks_network: bool = False  # It is torch weights alone.
     custom_runtime: str | None = None  # the class that MLServer would run it with

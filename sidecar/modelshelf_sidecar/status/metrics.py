@@ -1,16 +1,14 @@
 """The counters, for Prometheus. No label holds a name, and nothing here walks the cache."""
 
 import time
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator
 from importlib.metadata import version
-from typing import NamedTuple
 
 from prometheus_client import Metric, ProcessCollector, disable_created_metrics, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from ..service.shelf import Shelf
+from ..shared.metrics import By, counter, gauge
 from .totals import outdated, refresh_blocked
 
 # Each is there from the start, since `increase` misses the first count of a new series.
@@ -23,13 +21,6 @@ _CODES = (
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
 
-class By(NamedTuple):
-    """A value for each value of a label."""
-
-    label: str
-    values: Mapping[str, float]
-
-
 class Metrics(Collector):
     def __init__(self, shelf: Shelf) -> None:
         self._shelf = shelf
@@ -40,7 +31,7 @@ class Metrics(Collector):
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
-        yield _gauge("build_info", "Always 1.", By("version", {self._version: 1}))
+        yield gauge("build_info", "Always 1.", By("version", {self._version: 1}))
         yield from self._both_tiers()
         yield from self._fetches()
         yield from self._updates()
@@ -57,41 +48,41 @@ class Metrics(Collector):
         budget = _tiers(usage["budget"], sum(p["memory"]["budget"] for p in predictors))
         used = _tiers(usage["used"], sum(p["memory"]["used"] for p in predictors))
         leases = {"timed": len(shelf.leases), "pin": len(shelf.table.pins), "loaded": loaded}
-        yield _counter("hits", "Requests that a tier had.", _tiers(disk.hits, memory.hits))
-        yield _counter("misses", "Requests that it lacked.", _tiers(disk.misses, memory.misses))
-        yield _counter("evictions", "Models removed.", _tiers(disk.evictions, memory.evictions))
-        yield _counter(
+        yield counter("hits", "Requests that a tier had.", _tiers(disk.hits, memory.hits))
+        yield counter("misses", "Requests that it lacked.", _tiers(disk.misses, memory.misses))
+        yield counter("evictions", "Models removed.", _tiers(disk.evictions, memory.evictions))
+        yield counter(
             "failures",
             "Misses that ended in an error, and requests that a model failed on.",
             By("code", {code: disk.failures[code] + memory.failures[code] for code in _CODES}),
         )
-        yield _counter(
+        yield counter(
             "load_failures", "Revisions that a predictor failed on.", counters.load_failures
         )
-        yield _gauge("budget_bytes", "For memory, of all predictors.", budget)
-        yield _gauge("used_bytes", "For memory, by all predictors.", used)
-        yield _gauge("reserved_bytes", "Disk that running fetches have taken.", usage["reserved"])
-        yield _gauge("models", "Models held.", _tiers(shelf.index.models_present, loaded))
-        yield _gauge("leases", "Holds that the sidecar knows of.", By("kind", leases))
-        yield _gauge("predictors", "Predictors that are connected.", len(predictors))
+        yield gauge("budget_bytes", "For memory, of all predictors.", budget)
+        yield gauge("used_bytes", "For memory, by all predictors.", used)
+        yield gauge("reserved_bytes", "Disk that running fetches have taken.", usage["reserved"])
+        yield gauge("models", "Models held.", _tiers(shelf.index.models_present, loaded))
+        yield gauge("leases", "Holds that the sidecar knows of.", By("kind", leases))
+        yield gauge("predictors", "Predictors that are connected.", len(predictors))
 
     def _fetches(self) -> Iterator[Metric]:
         counters = self._shelf.counters
         under_way = {"waiting": counters.fetches_waiting, "running": counters.fetches_running}
-        yield _counter("fetched_bytes", "Read from sources.", counters.fetched.bytes)
-        yield _counter("saved_bytes", "Not read, as they were here.", counters.bytes_saved)
-        yield _counter("refetches", "Fetches of what was evicted for room.", counters.refetches)
-        yield _gauge("fetches", "Fetches under way.", By("state", under_way))
+        yield counter("fetched_bytes", "Read from sources.", counters.fetched.bytes)
+        yield counter("saved_bytes", "Not read, as they were here.", counters.bytes_saved)
+        yield counter("refetches", "Fetches of what was evicted for room.", counters.refetches)
+        yield gauge("fetches", "Fetches under way.", By("state", under_way))
 
     def _updates(self) -> Iterator[Metric]:
         shelf = self._shelf
         now, blocked = time.time(), len(refresh_blocked(shelf))
-        yield _counter("polls", "Polls made.", shelf.counters.polls)
-        yield _counter("poll_failures", "Polls that met an outage.", shelf.counters.poll_failures)
-        yield _gauge("outdated_models", "Serving an older version.", len(outdated(shelf)))
-        yield _gauge("refresh_blocked_models", "Those of them that lack room.", blocked)
+        yield counter("polls", "Polls made.", shelf.counters.polls)
+        yield counter("poll_failures", "Polls that met an outage.", shelf.counters.poll_failures)
+        yield gauge("outdated_models", "Serving an older version.", len(outdated(shelf)))
+        yield gauge("refresh_blocked_models", "Those of them that lack room.", blocked)
         if shelf.poller.is_on:
-            yield _gauge(
+            yield gauge(
                 "oldest_check_timestamp_seconds",
                 "The last poll of the model that has waited longest.",
                 shelf.poller.oldest_check or now,
@@ -100,21 +91,3 @@ class Metrics(Collector):
 
 def _tiers(on_disk: float, in_memory: float) -> By:
     return By("tier", {"disk": on_disk, "memory": in_memory})
-
-
-def _plain(
-    kind: type[CounterMetricFamily | GaugeMetricFamily],
-    name: str,
-    meaning: str,
-    given: float | By,
-) -> Metric:
-    if not isinstance(given, By):
-        return kind(f"modelshelf_{name}", meaning, value=given)
-    family = kind(f"modelshelf_{name}", meaning, labels=[given.label])
-    for label, value in given.values.items():
-        family.add_metric([label], value)
-    return family
-
-
-_counter = partial(_plain, CounterMetricFamily)
-_gauge = partial(_plain, GaugeMetricFamily)

@@ -9,11 +9,11 @@ from typing import Any, Literal, TypedDict
 from ..base.tasks import SingleFlight
 from ..contract.errors import ModelShelfError
 from ..contract.wire import ModelStatus, Problem, Serving, SnapshotStatus, asked_in
+from ..shared.text import first_few
 from .disk_usage import DiskUsage, Entry, Usage, Use, folded, recent_failure
 from .models import ModelStatuses
 
 ROWS = 25
-_NAMED = 3  # in a sentence
 _LISTING_SECONDS = 1
 
 Group = Use | Literal["all", "problem"]
@@ -85,12 +85,12 @@ class PageTable:
         if not wanted:
             return "No model is in this group." if named else "No model has been asked for yet."
         if named:
-            return f"None in this group matches. Under All: {some([e.name for e in named])}."
+            return f"None in this group matches. Under All: {first_few([e.name for e in named])}."
         with suppress(TimeoutError, ModelShelfError):
             async with asyncio.timeout(_LISTING_SECONDS):
                 names = await self._listing.join(None, self._statuses.names_at_source)
             if there := list(islice((n for n in names if wanted in folded(n)), 1000)):
-                return f"At the source, but not yet asked for on this machine: {some(there)}."
+                return f"At the source, but not yet asked for on this machine: {first_few(there)}."
             return "No model matches, here or at the source."
         return "None that was asked for here matches, and the source has not said what it has."
 
@@ -119,10 +119,6 @@ class PageTable:
         }
 
 
-def some(names: list[str]) -> str:
-    return ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)
-
-
 def _versions_that_serve(status: ModelStatus) -> list[int]:
     """The latest as predictors have loaded it, which is not always the one on disk."""
     following = [p for p in status["predictors"] if asked_in(p) is None]
@@ -138,11 +134,13 @@ def _holders(snapshot: SnapshotStatus, status: ModelStatus) -> str:
     version, held_by = snapshot["version"], snapshot["held_by"]
     having = [p for p in status["predictors"] if p["revision"] == snapshot["revision"]]
     places = list(dict.fromkeys(map(_place, having)))
-    parts = [f"loaded in {some(places)}"] if places else []
+    parts = [f"loaded in {first_few(places)}"] if places else []
     others = (holder for holder in held_by if not (holder == "process" and places))
     parts += dict.fromkeys(_HOLDERS.get(holder, "under a timed lease") for holder in others)
     labels = [label for label, at in status.get("labels", {}).items() if at["version"] == version]
-    return f"version {version}{f' ({some(labels)})' * bool(labels)}: {', '.join(parts) or 'idle'}"
+    return (
+        f"version {version}{f' ({first_few(labels)})' * bool(labels)}: {', '.join(parts) or 'idle'}"
+    )
 
 
 def _place(predictor: Serving) -> str:

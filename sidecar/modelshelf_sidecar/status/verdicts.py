@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, TypedDict
 
+from ..shared.text import counted, first_few
 from .disk_usage import Entry
 from .history import Span
-from .page_table import some
 
 # Past this, the 99th percentile waits for a download or a load. The alert for the disk agrees.
 TOO_MANY_RETURNS = 0.01
@@ -60,7 +60,7 @@ def of_all(
     found: list[Verdict] = [{"tone": "problem", "text": cause} for cause in missing_roots]
     if troubled := [entry.name for entry in entries if entry.has_problem]:
         has = "has" if len(troubled) == 1 else "have"
-        text = f"{_count(len(troubled), 'model')} {has} a problem: {some(troubled)}."
+        text = f"{counted(len(troubled), 'model')} {has} a problem: {first_few(troubled)}."
         found.append({"tone": "problem", "text": text})
     for name, verdict in ("disk", disk), ("memory", memory):
         if verdict["tone"] in ("warning", "problem"):
@@ -86,7 +86,7 @@ def _of_tier(tier: Tier, history: list[Span]) -> Verdict:
     remedy = f"Raise {tier.flag}."
     for count, what in (tier.refused, "request"), (tier.blocked_updates, "update"):
         if count:
-            text = f"Too small: {_count(count, what)} found no room {tier.where}. {remedy}"
+            text = f"Too small: {counted(count, what)} found no room {tier.where}. {remedy}"
             return {"tone": "problem", "text": text}
     if not tier.requests:
         return {"tone": "idle", "text": "Too early to tell: there has been no request lately."}
@@ -96,14 +96,10 @@ def _of_tier(tier: Tier, history: list[Span]) -> Verdict:
         return {"tone": "warning", "text": f"Too small: {fact}. {remedy}"}
     seconds = history[-1].end - history[0].start
     if seconds < ENOUGH_SECONDS or tier.requests < ENOUGH_REQUESTS:
-        so_far = f"{_count(tier.requests, 'request')} in {seconds:,.0f} s"
+        so_far = f"{counted(tier.requests, 'request')} in {seconds:,.0f} s"
         return {"tone": "idle", "text": f"Too early to tell, after {so_far}."}
     return {"tone": "good", "text": f"Large enough: {fact}."}
 
 
 def _total(history: list[Span], *fields: str) -> int:
     return sum(getattr(span, field) for span in history for field in fields)
-
-
-def _count(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'s' * (number != 1)}"

@@ -17,7 +17,6 @@ from ..contract.errors import BadRequest, ModelShelfError
 from ..contract.names import parse_name
 from ..shared import page
 from ..shared.http_server.guard import Guard
-from ..shared.http_server.listening import read_body
 from ..shared.http_server.router import ErrorAnswer, Router, answer_for
 from ..store.volume import explained
 from . import openapi
@@ -68,7 +67,7 @@ def _handler(service: Service, route: Route) -> Handler:
             arguments["id"] = unquote(arguments["id"])
         try:
             if body_type:
-                body = await read_body(request, route.max_body)
+                body = await _read_body(request, route.max_body)
                 arguments["body"] = decode(body.removeprefix(BOM_UTF8).decode().strip() or "{}")
             if query_type:
                 given = dict(request.query) if request.query_string else None
@@ -88,6 +87,16 @@ def _handler(service: Service, route: Route) -> Handler:
         return web.Response(body=answer, headers=headers) if media_type else _json(answer)
 
     return handle
+
+
+async def _read_body(request: web.BaseRequest, limit: int) -> bytes:
+    if (content := request.content).is_eof() and content.total_bytes <= limit:
+        return content.read_nowait()  # It came with the head, as a hit's does.
+    if (size := request.content_length or 0) > limit:  # aiohttp would first read up to the limit.
+        raise web.HTTPRequestEntityTooLarge(limit, size)
+    if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    return await request.clone(client_max_size=limit).read()
 
 
 async def _stream(

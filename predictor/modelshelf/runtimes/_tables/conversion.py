@@ -8,10 +8,19 @@ from typing import Any
 import numpy
 
 from modelshelf_sidecar.contract.errors import BadRequest
+from modelshelf_sidecar.shared.text import first_few
 
 from ..._protocols.arrays import as_array, cast
 from ..._protocols.frames import Column, check_lengths, column_of, frame_of, looks_like_dates
-from ..._protocols.payloads import Table, are_records, as_records, flat_texts
+from ..._protocols.payloads import (
+    Table,
+    are_records,
+    as_columns,
+    as_records,
+    flat_texts,
+    is_column,
+    is_frame,
+)
 from ..._protocols.signature import Spec
 from .form import TableForm
 
@@ -24,7 +33,7 @@ def guesses_for(form: TableForm, input: Any) -> Iterator[Any]:
     if form.is_guess and not form.columns and are_records(input):
         yield input
     yield table_for(form, input)
-    if _is_frame(input) or not _is_frame(plain := table_for(form, input)):
+    if is_frame(input) or not is_frame(plain := table_for(form, input)):
         return
     # JSON has no dates and no categories, and a null has no type.
     typed = {column.name for column in form.columns if column.dtype}
@@ -52,7 +61,7 @@ def table_for(form: TableForm, input: Any) -> Any:
         return _texts(form, input)
     if form.takes == "records":
         return _records(form, input)
-    if _is_frame(input):
+    if is_frame(input):
         may_lack_some = form.is_guess and not set(input.columns) >= set(form.names)
         return _frame_in_order(form, input) if form.has_names and not may_lack_some else input
     if form.takes == "anything":
@@ -106,15 +115,15 @@ def _matched(form: TableForm, names: list[Any]) -> dict[Any, Any]:
 
 def _as_table(form: TableForm, input: Any) -> Table:
     if isinstance(input, Mapping):
-        if all(_is_a_column(values) for values in input.values()):
+        if all(is_column(values) for values in input.values()):
             return Table(dict(input))
-        if any(map(_is_a_column, input.values())) and not any(
+        if any(map(is_column, input.values())) and not any(
             c.dtype == "object" for c in form.columns
         ):
             raise BadRequest("send every column as a list, or one row with no list in it")
         input = [input]
-    names = list({name: None for row in input for name in row})
-    needed = _matched(form, names) if form.has_names else {}
+    columns = as_columns(input)
+    needed = _matched(form, list(columns)) if form.has_names else {}
     required = {needed[c.name] for c in form.columns if c.is_required and c.name in needed}
     for number, row in enumerate(input, start=1):
         if not row.keys() >= required:
@@ -122,7 +131,7 @@ def _as_table(form: TableForm, input: Any) -> Table:
                 f"row {number} lacks the column {min(required - row.keys())!r}: "
                 "send null for a missing value"
             )
-    return Table({name: [row.get(name) for row in input] for name in names})
+    return Table(columns)
 
 
 def _frame_in_order(form: TableForm, frame: Any) -> Any:
@@ -198,7 +207,7 @@ def _typed(form: TableForm, array: Any) -> Any:
 def _texts(form: TableForm, input: Any) -> Any:
     if isinstance(input, str):
         return [input]
-    if isinstance(input, Table | Mapping) or are_records(input) or _is_frame(input):
+    if isinstance(input, Table | Mapping) or are_records(input) or is_frame(input):
         columns = input.columns if isinstance(input, Table) else input
         columns = _as_table(form, input).columns if are_records(input) else columns
         if len(names := list(columns)) != 1:
@@ -213,13 +222,13 @@ def _texts(form: TableForm, input: Any) -> Any:
 
 def _records(form: TableForm, input: Any) -> Any:
     """A vectorizer takes a key that is absent as a missing value."""
-    if not (isinstance(input, Table | Mapping) or _is_frame(input)):
+    if not (isinstance(input, Table | Mapping) or is_frame(input)):
         if isinstance(input, list) and form.columns and not are_records(input):
             raise BadRequest(f"send each row as a record, with any of {_some(form.names)}")
         return input
-    if isinstance(input, Mapping) and not all(map(_is_a_column, input.values())):
+    if isinstance(input, Mapping) and not all(map(is_column, input.values())):
         return [input]
-    if not _is_frame(input):
+    if not is_frame(input):
         input = frame_of(input if isinstance(input, Table) else Table(dict(input)), form.columns)
     rows = as_records({name: values.tolist() for name, values in input.items()})
     return [{k: v for k, v in row.items() if v is not None and v == v} for row in rows]
@@ -256,14 +265,6 @@ def _not_empty(table: Any) -> Any:
     return table
 
 
-def _is_a_column(values: Any) -> bool:
-    return isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
-
-
-def _is_frame(input: Any) -> bool:
-    return hasattr(input, "iloc") and input.ndim == 2
-
-
 def _is_the_librarys_own(input: Any) -> bool:
     """A sparse matrix, a DMatrix, a Pool, or a frame of another library than pandas."""
     is_ours = isinstance(input, list | tuple | str | Mapping | Table | numpy.ndarray)
@@ -273,5 +274,4 @@ def _is_the_librarys_own(input: Any) -> bool:
 
 
 def _some(names: list[Any]) -> str:
-    more = f" and {len(names) - _MAX_LISTED:,} more" * (len(names) > _MAX_LISTED)
-    return (", ".join(f"{name!r:.80}" for name in names[:_MAX_LISTED]) or "none") + more
+    return first_few([f"{name!r:.80}" for name in names], _MAX_LISTED) or "none"

@@ -13,7 +13,7 @@ from .sklearn_columns import booster_library, form_of, steps_of
 
 def table_model(estimator: Any, settings: ModelSettings, also: str | None) -> TableModel:
     """`also` is a method to offer besides the usual ones."""
-    methods = methods_of(estimator, also)
+    methods = _methods_of(estimator, also)
     if None not in methods and not settings.method:
         raise InvalidModel(
             f"{settings.file} holds a {type(estimator).__name__}, which has no method 'predict': "
@@ -27,14 +27,14 @@ class LoadersTable(TableModel):
     """An estimator that a loader returned, which `use` hands out as it is."""
 
     def __init__(self, estimator: Any, also: str | None) -> None:
-        super().__init__(estimator, methods_of(estimator, also), form_of(estimator))
+        super().__init__(estimator, _methods_of(estimator, also), form_of(estimator))
 
     @property
     def _exposed(self) -> Any:
         return self.model
 
 
-def methods_of(estimator: Any, also: str | None = None) -> Methods:
+def _methods_of(estimator: Any, also: str | None = None) -> Methods:
     names = filter(None, (*PREDICTION_METHODS, also))
     methods: dict[str | None, Any] = {
         name: method for name in names if callable(method := getattr(estimator, name, None))

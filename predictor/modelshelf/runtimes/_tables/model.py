@@ -13,7 +13,7 @@ import numpy
 from modelshelf_sidecar.contract.errors import BadRequest
 
 from ..._protocols.arrays import dtype_named
-from ..._protocols.payloads import Rows
+from ..._protocols.payloads import Rows, is_column, is_frame
 from ..._protocols.signature import Call, Method, Signature, Spec
 from .._base import RuntimeModel
 from .conversion import guesses_for
@@ -105,9 +105,9 @@ class TableModel(RuntimeModel):
     def _is_one_example(self, item: Any) -> bool:
         if isinstance(item, Mapping):
             takes_columns = self._form.has_names and self._form.takes != "records"
-            return not (takes_columns and all(map(_has_length, item.values())))
+            return not (takes_columns and all(map(is_column, item.values())))
         if isinstance(item, list | tuple) and item:
-            is_flat = not (isinstance(item[0], Mapping) or _has_length(item[0]))
+            is_flat = not (isinstance(item[0], Mapping) or is_column(item[0]))
             return is_flat and self._form.takes != "texts"
         return isinstance(item, str) or (
             getattr(item, "ndim", 0) == 1 and self._form.takes != "texts"
@@ -135,10 +135,6 @@ def _checked(name: str, value: Any) -> Any:
         raise BadRequest(f"the parameter {name} cannot be {value!r:.40}: {error}") from None
 
 
-def _has_length(value: Any) -> bool:
-    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
-
-
 def _first_row(output: Any) -> Any:
     """Of each part, if the output has several, as with `return_std`."""
     if isinstance(output, tuple) or (isinstance(output, list) and len(output) > 1):
@@ -150,7 +146,7 @@ def _type_of(table: Any) -> object:
     """Equal for tables that can be joined with no value changed. None for all others."""
     if isinstance(table, numpy.ndarray) and table.ndim:
         return table.dtype, table.shape[1:]
-    if hasattr(table, "iloc") and table.ndim == 2 and type(table.index).__name__ == "RangeIndex":
+    if is_frame(table) and type(table.index).__name__ == "RangeIndex":
         kinds = table.dtypes.items()
         return tuple((name, str(kind), *getattr(kind, "categories", ())) for name, kind in kinds)
     return "list" if isinstance(table, list) else None
@@ -186,8 +182,8 @@ def _output(model: Any, last_step: Any, method: str | None) -> Spec:
         is_wide = method not in (None, "predict", "score_samples")
         return Spec(floats, (-1, -1) if is_wide else (-1,))
     if method in (None, "predict"):
-        is_column = type(last_step).__module__.startswith("catboost") and len(classes) > 2
+        is_nested = type(last_step).__module__.startswith("catboost") and len(classes) > 2
         labels = dtype_named(numpy.asarray(classes.tolist()).dtype.name)
-        return Spec(labels, (-1, 1) if is_column else (-1,))
+        return Spec(labels, (-1, 1) if is_nested else (-1,))
     is_flat = method == "decision_function" and len(classes) == 2
     return Spec(floats, (-1,) if is_flat else (-1, -1 if method == "transform" else len(classes)))

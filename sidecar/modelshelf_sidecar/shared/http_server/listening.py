@@ -1,4 +1,4 @@
-"""Listening on an address, and reading a request's body within a limit."""
+"""Listening on an address, over TCP or a Unix socket."""
 
 import os
 import socket
@@ -54,13 +54,3 @@ def _refuse_live_socket(address: UnixAddress) -> None:
     with socket.socket(socket.AF_UNIX) as probe:
         if probe.connect_ex(str(address.path)) == 0:
             raise OSError("another server listens there")
-
-
-async def read_body(request: web.BaseRequest, limit: int) -> bytes:
-    if (content := request.content).is_eof() and content.total_bytes <= limit:
-        return content.read_nowait()  # It came with the head, as a hit's does.
-    if (size := request.content_length or 0) > limit:  # aiohttp would first read up to the limit.
-        raise web.HTTPRequestEntityTooLarge(limit, size)
-    if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
-        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-    return await request.clone(client_max_size=limit).read()
