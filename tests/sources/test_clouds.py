@@ -6,13 +6,18 @@ import json
 import sys
 import time
 from datetime import UTC, datetime, timedelta
+from urllib.parse import parse_qsl
 
 import pytest
 import trustme
 
+from modelshelf_sidecar.contract.errors import UpstreamDenied, UpstreamError
+from modelshelf_sidecar.contract.locations import parse_location
+from modelshelf_sidecar.sources import open_source
+from modelshelf_sidecar.sources.base import File
 from support.clouds import ACCOUNT, ACCOUNT_KEY, Azurite, Container, GcsBucket, connection_string
 from support.helpers import MiB, content, read, write
-from support.relay import Answer
+from support.relay import FLIP, Answer
 from support.sidecar import run
 
 
@@ -43,6 +48,32 @@ def test_what_gcs_keeps_as_gzip_comes_inflated(gcs, gcs_relay, serve):
     assert sidecar.ask("POST", "/v1/verify").json["damaged"] == []
 
 
+def test_a_gcs_object_under_a_customers_key_is_checked_too(gcs, gcs_relay, serve, tmp_path):
+    (bucket := GcsBucket(gcs)).put({"m/w": b"weights"})
+    gcs_relay.has_customer_key = True
+    sidecar = serve("--models", bucket.uri)
+    sidecar.path("m")
+    assert sidecar.checked("m") == {("w", "GCS checksum", "crc32c")}
+
+    gcs_relay.fault = lambda request: FLIP if "alt" in request.query else None
+    pulled = run("pull", f"{bucket.uri}/m", "--to", tmp_path / "copy")
+
+    assert (pulled.returncode, "differs from its GCS checksum" in pulled.stderr) == (5, True)
+
+
+def test_gcs_is_quoted_when_it_refuses(gcs, gcs_relay):
+    (bucket := GcsBucket(gcs)).put({"m/w": b"w"})
+    source = open_source(parse_location(f"{bucket.uri}/m"))
+    [file] = source.walk()
+
+    gcs_relay.fault = lambda _: Answer(403, body=b"Permission denied on Cloud KMS key.")
+    with pytest.raises(UpstreamDenied, match=r"403 \(Permission denied on Cloud KMS key\)"):
+        source.read_start(file, 1)
+    gcs_relay.fault = lambda _: Answer(400, body=b'{"error": {"message": "No user project."}}')
+    with pytest.raises(UpstreamError, match=r"400 \(No user project\).* billing project"):
+        list(source.walk())
+
+
 def test_a_service_account_signs_in_to_gcs(gcs, gcs_relay, serve, site, tmp_path):
     """The token comes from a stand-in, and the relay demands it."""
     (bucket := GcsBucket(gcs)).put({"m/w": b"w"})
@@ -57,8 +88,12 @@ def test_a_service_account_signs_in_to_gcs(gcs, gcs_relay, serve, site, tmp_path
     env = {"GOOGLE_APPLICATION_CREDENTIALS": key_file}
     gcs_relay.fault = lambda r: None if "Bearer secret-token" in r.headers.values() else Answer(401)
 
-    assert read(serve("--models", bucket.uri, env=env).path("m")) == {"w": b"w"}
+    assert read((sidecar := serve("--models", bucket.uri, env=env)).path("m")) == {"w": b"w"}
     assert len(site.requests) == 1
+    usual, gcs_relay.fault = gcs_relay.fault, lambda _: Answer(403)
+    assert {sidecar.load(f"denied{n}").status for n in range(4)} == {502}
+    assert len(site.requests) == 2  # Only the first denial has it sign in again.
+    gcs_relay.fault = usual
     assert "the service account reader@project.example" in run("check", bucket.uri, env=env).stdout
     assert "no Google credentials were found" in run("check", bucket.uri).stdout
     key_file.write_text("{")
@@ -83,6 +118,22 @@ def test_azure_needs_an_account(connection, cause):
 
     assert (refused.returncode, cause in refused.stderr) == (2, True)
     assert "secret" not in refused.stderr
+
+
+def test_azure_is_read_with_a_signature_of_the_version_that_it_is_listed_with(site, monkeypatch):
+    """The library signs the same, once it is made to think that this version is its newest."""
+    from azure.storage.blob import _shared_access_signature as library
+
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", connection_string(site.url))
+    site.data, site.has_etag = b"w", False
+    open_source(parse_location("az://signed/m")).read_start(File("w", 1, "etag "), 1)
+    sent = site.requests[0].query
+    monkeypatch.setattr(library, "X_MS_VERSION", site.requests[0].headers["x-ms-version"])
+    theirs = library.generate_container_sas(
+        ACCOUNT, "signed", ACCOUNT_KEY, permission="r", start=sent["st"], expiry=sent["se"]
+    )
+
+    assert (sent["sv"], sent) == ("2021-08-06", dict(parse_qsl(theirs)))
 
 
 @pytest.fixture

@@ -1,9 +1,14 @@
 """The Hugging Face Hub: the real one, and a stand-in whose branches move and whose gates shut."""
 
+from collections import Counter
+from heapq import heappop, heappush
+
 import pytest
 
 from modelshelf import InvalidModel
 from modelshelf_sidecar.contract.locations import HubLocation, parse_location
+from modelshelf_sidecar.sources import open_source
+from modelshelf_sidecar.sources.http.rate_limits import poll_pause
 from modelshelf_sidecar.sources.hub.weights import one_set
 from support.helpers import MiB, content, read, safetensors, until, write
 from support.relay import FLIP, Answer
@@ -88,21 +93,77 @@ def test_a_rate_limit_is_obeyed(hub, hub_relay, serve):
     assert len(hub_relay.requests) == before + 1
 
 
-def test_the_ranges_of_a_file_share_its_redirect_until_that_expires(hub, hub_relay, serve):
+def test_polls_leave_half_of_the_quota_to_loads(hub, hub_relay, serve, tmp_path):
+    hub.put({"w": b"w"})
+    hub.put({"w": b"cold"}, "cold")
+    models = {"m": hub.uri, "cold": f"{hub.uri}@cold", "local": write(tmp_path / "m", {"w": "w"})}
+    sidecar = serve(*(f"--model={name}={uri}" for name, uri in models.items()), *OFTEN)
+    sidecar.path("m"), sidecar.path("local")
+
+    hub.api_calls, hub.quota = 250, 500
+    until(lambda: hub.api_calls > 250)
+    sidecar.let_poll(8)  # Another host's polls go on.
+
+    assert hub.api_calls <= 253  # Some may have been under way.
+    assert read(sidecar.path("cold")) == {"w": b"cold"}
+
+
+@pytest.mark.parametrize(("sidecars", "allowed"), [(1, 500), (20, 500), (1, None)])
+def test_polls_are_spread_over_the_quotas_window(sidecars, allowed):
+    left, times, due = 500, [], [0.0] * sidecars
+    while (now := heappop(due)) < 299:
+        left -= 1
+        times.append(now)
+        heappush(due, now + poll_pause(left, round(300 - now), allowed))
+
+    assert left >= (250 - sidecars if allowed else 10)
+    assert sidecars > 1 or min(Counter(at // 100 for at in times).values()) > 70
+
+
+def test_the_ranges_of_a_file_share_one_redirect_until_that_expires(hub, hub_relay, serve):
     hub.put({"w": content(1, 5 * MiB)})
     sidecar = serve("--model", f"m={hub.uri}")
-    sidecar.path("m")
 
-    def redirects_in_a_new_fetch():
-        sidecar.client.evict("m")
+    def redirects_in_a_fetch():
         hub.requests.clear()
         assert read(sidecar.path("m")) == {"w": content(1, 5 * MiB)}
+        sidecar.client.evict("m")
         return sum("/resolve/" in request.target for request in hub.requests)
 
-    assert redirects_in_a_new_fetch() == 0
+    assert (redirects_in_a_fetch(), len(hub.storage.requests)) == (1, 3)
+    assert redirects_in_a_fetch() == 0
     usual, expired = hub.storage.answer, [(403, {}, b"")]
     hub.storage.answer = lambda request: expired.pop() if expired else usual(request)
-    assert redirects_in_a_new_fetch() == 1
+    assert redirects_in_a_fetch() in (1, 2)
+
+
+def test_a_web_address_on_the_hub_shares_its_redirect_too(hub, serve):
+    hub.put({"m.bin": content(1, 5 * MiB)})
+    sidecar = serve("--model", f"m={hub.url}/{hub.repo}/resolve/main/m.bin")
+
+    assert sidecar.path("m").read_bytes() == content(1, 5 * MiB)
+    assert (len(hub.requests), len(hub.storage.requests)) == (1 + 1, 1 + 3)
+
+
+def test_a_mirror_that_ignores_ranges(hub, hub_relay, serve):
+    hub.put(MODEL)
+    hub.has_ranges, hub.storage.cuts = False, 1
+    sidecar = serve("--model", f"m={hub.uri}")
+
+    assert read(sidecar.path("m")) == MODEL
+    assert len(hub.storage.requests) <= 3 + 2  # Each range once, and then the whole and its rest.
+
+
+def test_the_tokens_older_variable(hub, hub_relay, monkeypatch):
+    hub.put(MODEL)
+    hub.gated_for_all_but = "hf_secret"
+    monkeypatch.setenv("HUGGING_FACE_HUB_TOKEN", "hf_secret")
+    source = open_source(parse_location(hub.uri))
+
+    assert {file.path for file in source.walk()} == MODEL.keys()
+    assert source.facts().identity == "the token in HUGGING_FACE_HUB_TOKEN"
+    monkeypatch.setenv("HF_TOKEN", "another")
+    assert source.facts().identity == "the token in HF_TOKEN"
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,8 @@ class Place:
 
 
 def _is_fetch(request):
-    return request.headers.get("Range", "bytes=0-63") != "bytes=0-63"
+    is_whole_from_the_hub = "/resolve/" in request.target
+    return is_whole_from_the_hub or request.headers.get("Range", "bytes=0-63") != "bytes=0-63"
 
 
 @pytest.fixture
@@ -58,6 +59,7 @@ def place(request, tmp_path):
             kind, Container(f"http://127.0.0.1:{fixture('azurite').port}"), fixture("azure_relay")
         )
     if kind == "hub":
+        fixture("hub").storage_url = f"{fixture('hub_relay').url}/stored"
         return Place(kind, fixture("hub"), fixture("hub_relay"))
     return Place(kind, fixture("bucket"), fixture("relay"))
 

@@ -97,6 +97,7 @@ class StrictGcs(Relay):
     """A stand-in for what GCS does and the emulator does not: preconditions and paging."""
 
     page_size = 1000
+    has_customer_key = False  # Then a listing has no hashes, and only `objects.get` tells them.
 
     def __init__(self, emulator):
         super().__init__(emulator.port)
@@ -131,6 +132,8 @@ class StrictGcs(Relay):
         names = sorted([*listing["prefixes"], *(item["name"] for item in listing["items"])])
         rest = [name for name in names if name > after]
         shown = rest[: self.page_size]
+        for item in listing["items"] if self.has_customer_key else ():
+            del item["crc32c"], item["md5Hash"]
         page = {
             "prefixes": [name for name in listing["prefixes"] if name in shown],
             "items": [item for item in listing["items"] if item["name"] in shown],

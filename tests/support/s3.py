@@ -23,6 +23,7 @@ _MANY = 50  # So many files go to moto in one request, and have an ETag but no o
 def isolate_environment():
     """Nothing may meet the settings or credentials of whoever runs it."""
     theirs = "AWS_", "AZURE_", "GOOGLE_", "HF_TOKEN", "MLFLOW_", "MODELSHELF_"
+    theirs += "HUGGING_FACE_HUB_TOKEN", "S3_", "awsAnonymousCredential"
     for name in [name for name in os.environ if name.startswith(theirs)]:
         del os.environ[name]
     os.environ.update(

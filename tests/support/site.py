@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote, urlencode, urlsplit
 
 from .helpers import free_port
 from .relay import Handler, InThread, Request
@@ -68,9 +68,11 @@ class Hub(Site):
     def __init__(self):
         super().__init__()
         self.storage = Site()
-        self.storage.answer = lambda r: self.file(r, self._large[urlsplit(r.target).path[1:]])
+        self.storage.answer = self._stored
+        self.storage_url = self.storage.url  # or this server's own address and /stored
         self.branches, self._commits, self._large = {}, {}, {}
         self.page_size, self.gated_for_all_but = 1000, None
+        self.quota, self.api_calls = None, 0  # in one window of 5 minutes, which never ends
 
     def put(self, files, branch="main"):
         earlier = self._commits.get(self.branches.get(branch), {})
@@ -83,8 +85,27 @@ class Hub(Site):
         self.put(dict.fromkeys(paths))
 
     def answer(self, request):
+        if not (self.quota and request.target.startswith("/api/")):
+            return self._answer(request)
+        self.api_calls += 1
+        limits = {
+            "RateLimit": f'"api";r={max(self.quota - self.api_calls, 0)};t=300',
+            "RateLimit-Policy": f'"fixed window";"api";q={self.quota};w=300',
+        }
+        if self.api_calls > self.quota:
+            return 429, limits, b""
+        status, headers, body = self._answer(request)
+        return status, headers | limits, body
+
+    def stop(self):
+        self.storage.stop()
+        super().stop()
+
+    def _answer(self, request):
         path, token = urlsplit(request.target).path, self.gated_for_all_but
         is_shut_out = token and request.headers.get("Authorization") != f"Bearer {token}"
+        if path.startswith("/stored/"):
+            return self._stored(request)
         if f"/{self.repo}/" not in path:
             return 401, {}, b""
         kind, revision, *file = map(unquote, path.partition(f"/{self.repo}/")[2].split("/", 2))
@@ -99,11 +120,14 @@ class Hub(Site):
         if len(data := self._commits[commit][file[0]]) < 1000:
             return self.file(request, data)
         self._large[name := hashlib.sha256(data).hexdigest()] = data
-        return 302, {"Location": f"{self.storage.url}/{name}?Signature=secret"}, b"Found"
+        signed = urlencode({"Signature": "secret", "range": request.headers.get("Range", "")})
+        return 302, {"Location": f"{self.storage_url}/{name}?{signed}"}, b"Found"
 
-    def stop(self):
-        self.storage.stop()
-        super().stop()
+    def _stored(self, request):
+        """An address that was asked for with a range is good for that range alone."""
+        if request.query.get("range") not in (None, request.headers.get("Range")):
+            return 403, {}, b"Auth failed: invalid range"
+        return self.file(request, self._large[urlsplit(request.target).path.rpartition("/")[2]])
 
     def _tree(self, request, files, is_shut_out):
         entries = [{"type": "directory", "path": p.split("/")[0]} for p in files if "/" in p]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 
 from .. import formats
@@ -67,22 +68,32 @@ def names_in_folder(repository: Source, folder: str, limit: int) -> frozenset[st
 
 def _folder_or_file(source: Source) -> Layout | None:
     try:
-        return Layout.of_folder(source) or _file(source)
+        folder = Layout.of_folder(source)
     except UpstreamDenied:
-        # The right to read one file often comes without the right to list.
-        if layout := _file(source):
-            return layout
+        with suppress(UpstreamDenied):  # The right to read one file often comes without listing.
+            if file := source.as_file():
+                return Layout.of_file(source.parent(), file)
         raise
+    return folder or _file(source)
 
 
 def _file(source: Source) -> Layout | None:
     try:
         file = source.as_file()
     except UpstreamDenied:
-        if not source.has_versions:
+        # A denial does not say whether the key is there, and an absence would evict its model.
+        if not source.has_versions or _may_be_a_file(source):
             raise
-        return None  # Rights on the prefix `m/` need not cover the key `m`.
+        return None
     return Layout.of_file(source.parent(), file) if file else None
+
+
+def _may_be_a_file(source: Source) -> bool:
+    name = source.key.rpartition("/")[2]
+    try:
+        return any(isinstance(e, File) and e.path == name for e in source.parent().entries(name))
+    except UpstreamDenied:  # Rights on the prefix `m/` need not cover the key `m`.
+        return formats.model_stem(name) is not None
 
 
 def _file_by_stem(folder: Source, stem: str, entries: Iterable[File | Folder]) -> Layout | None:

@@ -1,6 +1,7 @@
 """What S3, GCS and Azure have in common: keys, listed in pages and read in ranges."""
 
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager
@@ -105,6 +106,7 @@ class SignedIn(Bucket, Generic[A]):
         super().__init__(location, identity, retries)
         self._access: A | None = None
         self._connecting = threading.Lock()
+        self._next_search = 0.0
 
     @abstractmethod
     def _connect(self) -> A: ...
@@ -121,14 +123,32 @@ class SignedIn(Bucket, Generic[A]):
                 return send(access)
         except UpstreamDenied:
             with self._explained(verb, key):
-                if self._access is access and not self._is_outdated(access):
+                if not self._give_up(access):
                     raise
-                self._disconnect(access)
                 return send(self._connected())
 
     def _is_outdated(self, access: A) -> bool:
-        """Whether looking for credentials again may find others."""
+        """Whether it is known, without a request, that there are other credentials now."""
+        return False
+
+    def _may_find_others(self, access: A) -> bool:
         return True
+
+    def _give_up(self, access: A) -> bool:
+        """After a denial. Says whether the next request will have another session.
+
+        Most denials are for a missing right. A search costs a request to a token service, or a
+        wait for a metadata service that is not there, so it is not made for each.
+        """
+        with self._connecting:
+            if self._access is not access:
+                return True
+            if not self._is_outdated(access):
+                if time.monotonic() < self._next_search or not self._may_find_others(access):
+                    return False
+                self._next_search = time.monotonic() + self.retries.sign_in_pause
+            self._access = None
+            return True
 
     def _connected(self) -> A:
         with self._connecting:

@@ -1,10 +1,11 @@
 """Google Cloud Storage. Google's library signs in and lists, and our client reads."""
 
 import base64
+import json
 import os
 import threading
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from urllib.parse import quote
 
@@ -24,7 +25,7 @@ from .base import Access, Checksum, Facts, File, Folder
 from .bucket import Page, SignedIn
 from .http import client
 from .http.connections import CONNECT_SECONDS
-from .http.faults import changed, check_span, refusal, silence
+from .http.faults import changed, check_span, in_its_words, refusal, silence
 from .retry import Interrupted, Retries
 
 _RIGHTS = {"list": "storage.objects.list", "write": "the role Storage Object User"}
@@ -66,7 +67,7 @@ class GcsBucket(SignedIn[Session]):
         super().__init__(BucketLocation("gs", name), identity, retries)
 
     def get(self, file: File, start: int, end: int) -> Generator[memoryview, None, None]:
-        address, generation = self.address(file.path), file.tag.partition(" ")[0]
+        address, generation = self.address(file.path), _generation(file)
         # Else GCS inflates what was stored as gzip, and leaves no way to tell if it is whole.
         headers = (
             {"Accept-Encoding": "gzip"} if not file.is_sized else client.range_header(start, end)
@@ -80,7 +81,7 @@ class GcsBucket(SignedIn[Session]):
 
         with client.get(self._request("read", file.path, request), headers) as (answer, _):
             if answer.status not in (200, 206):
-                raise self._refusal("read", file.path, answer.status)
+                raise self._refusal("read", file.path, answer.status, answer.start_of_body())
             if answer.headers.get("x-goog-generation", generation) != generation:
                 raise changed(address)
             if file.is_sized:
@@ -91,6 +92,15 @@ class GcsBucket(SignedIn[Session]):
     def listed_checksum(self, file: File) -> Checksum | None:
         crc = file.tag.split(" ")[1]
         return Checksum(Method("crc32c"), crc, "GCS checksum", certain=True) if crc else None
+
+    def checksum(self, file: File) -> Checksum | None:
+        """A listing leaves out the hashes of an object that is under a customer's key."""
+        if listed := self.listed_checksum(file):
+            return listed
+        found = self.head(file.path)
+        if not found or _generation(found) != _generation(file):
+            raise changed(self.address(file.path))
+        return self.listed_checksum(found)
 
     def facts(self) -> Facts:
         session = self._request("sign in to", "", lambda session: session)
@@ -141,7 +151,8 @@ class GcsBucket(SignedIn[Session]):
         try:
             yield
         except GoogleAPICallError as error:
-            raise self._refusal(verb, key, int(error.code or 500)) from None
+            body = getattr(error.response, "content", b"")
+            raise self._refusal(verb, key, int(error.code or 500), body) from None
         except (requests.RequestException, TransportError, RetryError, DataCorruption) as error:
             raise silence(what, self.described, error) from None
         except GoogleAuthError as error:
@@ -154,15 +165,15 @@ class GcsBucket(SignedIn[Session]):
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
             raise Interrupted(f"{what}: the answer is not GCS's; check the endpoint") from None
 
-    def _refusal(self, verb: str, key: str, status: int) -> UpstreamError:
+    def _refusal(self, verb: str, key: str, status: int, body: bytes = b"") -> UpstreamError:
         right = _RIGHTS.get(verb, "storage.objects.get")
         return refusal(
-            f"cannot {verb} {self.address(key)}: GCS answered {status}",
+            f"cannot {verb} {self.address(key)}: GCS answered {status}{_explanation(body)}",
             status,
             "no Google credentials were found, so set GOOGLE_APPLICATION_CREDENTIALS"
             if self._access and self._access.is_anonymous
             else f"check that the credentials are current and have {right} there",
-            "check the bucket's name, and that it does not bill the requester",
+            "check the bucket's name, and that it needs no billing project and no key of your own",
         )
 
 
@@ -177,6 +188,17 @@ def _credentials(emulator: str | None, scope: str) -> Credentials:
         if named:
             raise
     return AnonymousCredentials()
+
+
+def _explanation(body: bytes) -> str:
+    """The API explains a refusal in JSON, and a download in plain text."""
+    with suppress(ValueError, LookupError, TypeError):
+        return in_its_words(json.loads(body)["error"]["message"])
+    return "" if body.lstrip()[:1] in b"<{" else in_its_words(body.decode(errors="replace"))
+
+
+def _generation(file: File) -> str:
+    return file.tag.partition(" ")[0]
 
 
 def _file(blob: storage.Blob) -> File:

@@ -19,6 +19,7 @@ class Interrupted(UpstreamError):
 class Retries(NamedTuple):
     first_pause: float = 0.05  # in seconds; it doubles with each try
     stall_seconds: float = 10  # A server that sends nothing for so long has failed that try.
+    sign_in_pause: float = 60  # between two searches for credentials that denials have caused
 
     def pauses(self) -> Iterator[float]:
         """The seconds to wait between tries."""

@@ -24,10 +24,10 @@ _NO_VALIDATOR = "no validator"
 
 
 @dataclass
-class _LastRefresh:
-    """Stands in for an ETag where the server gives none, so that a refresh fetches again."""
-
-    time_ns: int = 0
+class _Known:
+    # Stands in for an ETag where the server gives none, so that a refresh fetches again.
+    refreshed_ns: int = 0
+    redirects: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class UrlSource(RemoteSource):
 
     location: WebLocation
     _retries: Retries
-    _last_refresh: _LastRefresh = field(default_factory=_LastRefresh, compare=False)
+    _known: _Known = field(default_factory=_Known, compare=False)
 
     def __str__(self) -> str:
         return str(self.location)
@@ -80,7 +80,8 @@ class UrlSource(RemoteSource):
     def read(self, file: File, start: int, end: int) -> Generator[memoryview, None, None]:
         ranged = file.access is Access.RANGES
         headers = client.range_header(start, end) if ranged else {}
-        with client.get(self._request, headers, shortcut=ranged) as (answer, _):
+        shortcut = ranged and end - start < file.size and self._known.redirects
+        with client.get(self._request, headers, shortcut) as (answer, _):
             self._check_status(answer)
             size, encoded = _size(answer), self._is_encoded(answer)
             resized = file.is_sized and (encoded or size not in (None, file.size))
@@ -95,7 +96,7 @@ class UrlSource(RemoteSource):
         return digest(self.key, file.size, file.tag)
 
     def assume_changed(self) -> None:
-        self._last_refresh.time_ns = time.time_ns()
+        self._known.refreshed_ns = time.time_ns()
 
     def facts(self) -> Facts:
         identity = "none but what the address's query holds" if self.location.query else "none"
@@ -111,6 +112,7 @@ class UrlSource(RemoteSource):
         """A GET, since a signed address allows no other method, and not every server has HEAD."""
         count_listing()
         with client.get(self._request, client.range_header(0, 64)) as (answer, url):
+            self._known.redirects = url != self.location.url
             if answer.status == 416:  # It has no first byte.
                 return File(self._name(answer, url), 0, "")
             self._check_status(answer)
@@ -124,7 +126,7 @@ class UrlSource(RemoteSource):
                 )
             if answer.status == 206 and not is_html:
                 answer.start_of_body(64)  # so that the connection can stay
-        tag = validator or f"{_NO_VALIDATOR} {self._last_refresh.time_ns}"
+        tag = validator or f"{_NO_VALIDATOR} {self._known.refreshed_ns}"
         if encoded or (size := _size(answer)) is None:
             return File(name, 0, tag, Access.UNSIZED)
         # Without a strong validator, two ranges could come from two files.

@@ -41,6 +41,7 @@ class Poller:
         self._polls: SingleFlight[str, None] = SingleFlight("a poll")
         self._checked_before: dict[str, float] = {}  # for the models whose poll is running
         self._sweeper, self._next_turn = sweeper, 0.0
+        self._paused_until: dict[str, float] = {}  # for the hosts that have a quota
 
     @property
     def oldest_check(self) -> float | None:
@@ -72,6 +73,7 @@ class Poller:
         while True:
             await asyncio.sleep(queue.seconds_to_next(self._clock()))
             await slots.acquire()
+            await asyncio.sleep(self._paused_until.get(queue.host, 0) - self._clock())
             await asyncio.sleep(self._next_turn - self._clock())
             if requests := await self._sweep_if_due(queue):
                 self._book(requests)
@@ -116,5 +118,7 @@ class Poller:
                 del self._checked_before[name]
                 self._book(max(tally.listings - 1, 0))  # Pages and retries are paid for afterwards.
                 queue.record_check(name, now := self._clock())
+                if tally.pause:
+                    self._paused_until[queue.host] = now + tally.pause
             if any(not change.failed_digest for change in state.changes.values()):
                 queue.record_use(name, now)  # Its second look must not wait behind all the others.

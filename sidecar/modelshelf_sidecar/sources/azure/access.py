@@ -1,17 +1,18 @@
 """The usual Azure settings, turned into a client and into signed reads."""
 
 import base64
+import hmac
 import os
 import threading
 import time
 from datetime import UTC, datetime, timedelta
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from azure.core.credentials import AccessToken
 from azure.core.exceptions import ClientAuthenticationError
 from azure.identity import DefaultAzureCredential
-from azure.storage.blob import ContainerClient, generate_container_sas
+from azure.storage.blob import ContainerClient
 
 from ...contract.errors import BadRequest
 from ..http import client
@@ -20,6 +21,7 @@ from ..retry import USUAL_RETRIES, Retries
 
 _SCOPE = "https://storage.azure.com/.default"
 _RENEWAL_SECONDS = 300
+_VERSION = "2021-08-06"  # The library's default may be too new for Azurite, or for some regions.
 
 
 class _Tokens:
@@ -59,14 +61,7 @@ class Session:
     def request(self, key: str, address: str) -> client.Request:
         sas, headers = self._sas, {"x-ms-version": self.client.api_version}
         if self._key:
-            sas = generate_container_sas(
-                str(self.client.account_name),
-                self.client.container_name,
-                self._key,
-                permission="r",
-                start=datetime.now(UTC) - timedelta(minutes=15),  # for a clock that runs ahead
-                expiry=datetime.now(UTC) + timedelta(hours=1),
-            )
+            sas = _sas_to_read(str(self.client.account_name), self.client.container_name, self._key)
         elif self._tokens:
             headers["Authorization"] = f"Bearer {self._tokens.get_token().token}"
         url = f"{self._url}/{quote(key)}?{sas}".removesuffix("?")
@@ -78,13 +73,25 @@ def endpoint(container: str) -> str:
     return _client(container, USUAL_RETRIES).url.partition("?")[0].rpartition("/")[0]
 
 
+def _sas_to_read(account: str, container: str, key: str) -> str:
+    """The library would sign for its own newest version, whichever one its client is given."""
+    now = datetime.now(UTC)
+    start, expiry = (  # It begins early, for a clock that runs ahead.
+        f"{now + timedelta(minutes=minutes):%Y-%m-%dT%H:%M:%SZ}" for minutes in (-15, 60)
+    )
+    # The empty lines stand for limits and for response headers, of which we set none.
+    lines = "r", start, expiry, f"/blob/{account}/{container}", *[""] * 3, _VERSION, "c", *[""] * 7
+    signature = hmac.digest(base64.b64decode(key), "\n".join(lines).encode(), "sha256")
+    fields = {"sp": "r", "st": start, "se": expiry, "sv": _VERSION, "sr": "c"}
+    return urlencode({**fields, "sig": base64.b64encode(signature)})
+
+
 def _client(container: str, retries: Retries, tokens: _Tokens | None = None) -> ContainerClient:
     options: dict[str, Any] = {
         "retry_total": 0,
         "connection_timeout": CONNECT_SECONDS,
         "read_timeout": retries.stall_seconds,
-        # The library's default may be too new for Azurite, or for some regions.
-        "api_version": "2021-08-06",
+        "api_version": _VERSION,
     }
     account, url = _setting("ACCOUNT", "ACCOUNT_NAME"), _setting("SERVICE_ENDPOINT", "ENDPOINT")
     key, sas = _setting("KEY", "ACCOUNT_KEY", "ACCESS_KEY"), _setting("SAS_TOKEN", "SAS_KEY")

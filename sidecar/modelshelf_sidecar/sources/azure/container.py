@@ -77,7 +77,7 @@ class AzureContainer(SignedIn[Session]):
     def _connect(self) -> Session:
         return Session(self._name, self.retries)
 
-    def _is_outdated(self, access: Session) -> bool:
+    def _may_find_others(self, access: Session) -> bool:
         return access.is_anonymous  # A token is renewed anyway, and the variables cannot change.
 
     @contextmanager

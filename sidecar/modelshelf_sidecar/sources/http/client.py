@@ -1,11 +1,12 @@
 """GET requests to any host: proxies, redirects, rate limits and compressed bodies."""
 
 import os
-import re
+import threading
 import time
 import zlib
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from ipaddress import ip_address, ip_network
 from typing import NamedTuple
@@ -18,21 +19,20 @@ from ...contract.errors import UpstreamError
 from ...contract.locations import escaped, origin_of
 from ...shared.bounded import BoundedDict
 from ...tls.trust import Trust
-from ..retry import TRIES, Interrupted
+from ..retry import Interrupted
 from .connections import Answer, Connections, NoAnswer
 from .faults import silence
+from .rate_limits import Quota
 
 PIECE_BYTES = 512 << 10
 
 _REDIRECTS = {301, 302, 303, 307, 308}
 _MAX_REDIRECTS = 10
 _SHORTCUT_SECONDS = 60
-_LONGEST_WAIT, _LONGEST_QUIET = 60, 600  # in seconds
 
-# Where an address led, and until when that is taken for granted.
-_shortcuts: BoundedDict[str, tuple[str, float]] = BoundedDict(1000)
-# By origin and first folder, since the Hub limits its API and its files apart.
-_quiet_until: BoundedDict[tuple[str, str], float] = BoundedDict(1000)
+# Where an address leads, and until when that is taken for granted.
+_shortcuts: BoundedDict[str, tuple[Future[str], float]] = BoundedDict(1000)
+_choosing = threading.Lock()
 
 
 class Request(NamedTuple):
@@ -41,6 +41,7 @@ class Request(NamedTuple):
     credentials: Mapping[str, str]  # headers that go to the url's own origin alone
     stall_seconds: float
     trust: Trust | None = None  # for that origin too, in place of the usual one
+    quota: str = ""  # the one of the server's rate limits that counts it, if that is known
 
 
 class Reached(NamedTuple):
@@ -50,31 +51,20 @@ class Reached(NamedTuple):
 
 @contextmanager
 def get(request: Request, headers: Mapping[str, str], shortcut: bool = False) -> Iterator[Reached]:
-    """One try. With `shortcut` it skips the redirects that the last request has followed."""
-    # A request without `shortcut` follows them anew, and so ends what was remembered.
-    url, until = (_shortcuts.get if shortcut else _shortcuts.pop)(request.url, ("", 0))
-    url = url if shortcut and time.monotonic() < until else request.url
-    try:
-        with ExitStack() as stack:
-            for turn in range(_MAX_REDIRECTS + 1):
-                answer = stack.enter_context(_ask(request, url, headers))
-                if answer.status in _REDIRECTS and "location" in answer.headers:
-                    url = _redirected(request, url, answer)
-                elif answer.status >= 400 and not turn and url != request.url:
-                    url = request.url  # A signed redirect has expired.
-                else:
-                    if shortcut and turn and answer.status < 300:
-                        _shortcuts[request.url] = url, time.monotonic() + _SHORTCUT_SECONDS
-                    yield Reached(answer, url)
-                    return
-                answer.start_of_body()  # so that the connection can stay
-                stack.close()
-    except NoAnswer as error:
+    """One try. `shortcut` is for the ranges of a file, which then share one look at its redirects.
+
+    A request without it follows them anew, and so ends what was remembered.
+    """
+    if shortcut and (url := _destination(request)) != request.url:
+        with _followed(request, url, headers) as reached:
+            if reached.answer.status < 400:  # Else its signature may have expired.
+                yield reached
+                return
+        shortcut = False
+    if not shortcut:
         _shortcuts.pop(request.url, None)
-        raise silence(f"cannot read {request.address}", origin_of(url), error) from None
-    raise UpstreamError(
-        f"{request.address} redirects more than {_MAX_REDIRECTS} times: check the address"
-    )
+    with _followed(request, request.url, headers) as reached:
+        yield reached
 
 
 def range_header(start: int, end: int) -> dict[str, str]:
@@ -119,37 +109,71 @@ def proxy_for(origin: str) -> str | None:
     return None if proxy_bypass(parts.netloc) else proxies.get(parts.scheme) or proxies.get("all")
 
 
+def _destination(request: Request) -> str:
+    """The first of a file's ranges finds it, and the others wait for that."""
+    with _choosing:
+        found, until = _shortcuts.get(request.url, (None, 0))
+        is_ours = False
+        if found is None or time.monotonic() >= until:
+            found, is_ours = Future(), True
+            _shortcuts[request.url] = found, time.monotonic() + _SHORTCUT_SECONDS
+    if is_ours:
+        try:
+            found.set_result(_find_destination(request))
+        except BaseException as error:
+            _shortcuts.pop(request.url, None)
+            found.set_exception(error)
+    return found.result()
+
+
+def _find_destination(request: Request) -> str:
+    """It asks for no range, since the Hub may sign an address for only the range that was asked."""
+    with _followed(request, request.url, {}, up_to_signed=True) as (answer, url):
+        if answer.status < 400:
+            return url
+    _shortcuts.pop(request.url, None)
+    return request.url  # The caller asks there itself, and explains the refusal.
+
+
 @contextmanager
-def _ask(request: Request, url: str, headers: Mapping[str, str]) -> Iterator[Answer]:
-    origin, parts = origin_of(url), urlsplit(url)
-    limited = origin, parts.path.removeprefix("/").partition("/")[0]
-    if (wait := _quiet_until.get(limited, 0) - time.monotonic()) > _LONGEST_WAIT:
-        raise _limited(request, origin, wait)
-    time.sleep(max(wait, 0))
-    is_own = origin == origin_of(request.url)
-    own, trust = (request.credentials, request.trust) if is_own else ({}, None)
-    connections = _connections(origin, request.stall_seconds, trust or usual_trust())
-    target = f"{parts.path or '/'}?{parts.query}".removesuffix("?")
-    with connections.get(target, {**headers, **own}) as answer:
-        if answer.status in (429, 503) and (rest := min(_rest(answer), _LONGEST_QUIET)):
-            _quiet_until[limited] = max(time.monotonic() + rest, _quiet_until.get(limited, 0))
-            if wait > _LONGEST_WAIT / TRIES:  # Else all the tries together would wait far longer.
-                raise _limited(request, origin, rest)
-        yield answer
-
-
-def _limited(request: Request, origin: str, seconds: float) -> UpstreamError:
-    return UpstreamError(
-        f"cannot read {request.address}: {origin} limits the rate of requests, and asks for "
-        f"{seconds:.0f} s more of rest; try again then, and poll less often or sign in"
+def _followed(
+    request: Request, url: str, headers: Mapping[str, str], up_to_signed: bool = False
+) -> Iterator[Reached]:
+    """With `up_to_signed` it stops before another host's address with a query, which is a file."""
+    try:
+        for _ in range(_MAX_REDIRECTS + 1):
+            with _ask(request, url, headers) as answer:
+                is_last = answer.status not in _REDIRECTS or "location" not in answer.headers
+                if not is_last:
+                    url = _redirected(request, url, answer)
+                    answer.start_of_body()  # so that the connection can stay
+                    is_last = up_to_signed and "?" in url and not _is_own(request, url)
+                if is_last:
+                    yield Reached(answer, url)
+                    return
+    except NoAnswer as error:
+        _shortcuts.pop(request.url, None)
+        raise silence(f"cannot read {request.address}", origin_of(url), error) from None
+    raise UpstreamError(
+        f"{request.address} redirects more than {_MAX_REDIRECTS} times: check the address"
     )
 
 
-def _rest(answer: Answer) -> float:
-    """The seconds for which a server that limits our rate asks us to wait."""
-    spent = re.search(r"\br=0;\s*t=(\d{1,9})", answer.headers.get("ratelimit", ""))
-    after = re.fullmatch(r"(\d{1,9})", answer.headers.get("retry-after", ""))
-    return int(found[1]) if (found := spent or after) else 0
+@contextmanager
+def _ask(request: Request, url: str, headers: Mapping[str, str]) -> Iterator[Answer]:
+    origin, parts = origin_of(url), urlsplit(url)
+    quota = Quota(origin, request.quota or parts.path.removeprefix("/").partition("/")[0])
+    waited = quota.wait(request.address)
+    own, trust = (request.credentials, request.trust) if _is_own(request, url) else ({}, None)
+    connections = _connections(origin, request.stall_seconds, trust or usual_trust())
+    target = f"{parts.path or '/'}?{parts.query}".removesuffix("?")
+    with connections.get(target, {**headers, **own}) as answer:
+        quota.note(answer, request.address, waited)
+        yield answer
+
+
+def _is_own(request: Request, url: str) -> bool:
+    return origin_of(url) == origin_of(request.url)
 
 
 def _redirected(request: Request, url: str, answer: Answer) -> str:

@@ -1,9 +1,15 @@
 """What a server's refusal or silence means, the same for every source."""
 
+import re
+
 from ...contract.errors import UpstreamDenied, UpstreamError
 from ..base import Changed, File
 from ..retry import Interrupted
 from .connections import Answer, NoAnswer
+
+_LONGEST_QUOTE = 500
+_QUERY = re.compile(r"\?\S+|\S+=\S+")  # A server may repeat a signed address.
+_NEVER_ANSWERED = 501, 505  # The server lacks a feature, so no other try can help.
 
 
 class Gone(Changed):
@@ -24,9 +30,16 @@ def refusal(what: str, status: int, if_denied: str, otherwise: str) -> UpstreamE
         return Gone(f"{what}; it was deleted after it was listed, so try again")
     if status in (412, 416):
         return Changed(f"{what}; it keeps changing, so try again when the upload is done")
-    if status >= 500 or status in (408, 429):
+    if (status >= 500 and status not in _NEVER_ANSWERED) or status in (408, 429):
         return Interrupted(f"{what}; try again later")
     return UpstreamError(f"{what}; {otherwise}")
+
+
+def in_its_words(message: object) -> str:
+    """A server's own explanation, to follow its status in an error."""
+    words = _QUERY.sub("…", " ".join(str(message or "")[: 2 * _LONGEST_QUOTE].split()))
+    shown = "".join(filter(str.isprintable, words))[:_LONGEST_QUOTE].rstrip(".")
+    return f" ({shown})" if shown else ""
 
 
 def changed(address: object) -> Changed:

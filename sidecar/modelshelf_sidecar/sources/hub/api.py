@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ import msgspec
 
 from ...contract.errors import BadRequest, InvalidModel, UpstreamDenied, UpstreamError
 from ...contract.locations import HubLocation, WebLocation, origin_of, parse_location
-from ..base import MAX_FILES, File
+from ..base import MAX_FILES, Access, Changed, File
 from ..http import client
 from ..http.connections import Answer
 from ..http.faults import check_span, refusal
@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 _MAX_ANSWER_BYTES = 64 << 20
 _MAX_PAGES = 10_000
+_TOKEN_VARIABLES = "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _HASH = re.compile(r"git:[0-9a-f]{40}|sha256:[0-9a-f]{64}")
 _NEXT_PAGE = re.compile(r'<([^>]+)>;\s*rel="?next')
@@ -52,6 +53,7 @@ class Repo:
     def __init__(self, location: HubLocation, retries: Retries) -> None:
         self._location, self.retries = location, retries
         self.endpoint = _endpoint()
+        self.access = Access.RANGES  # until a mirror has ignored one
 
     def commit(self) -> str:
         """Where the revision is now. Raises Gone if there is no such repo or revision."""
@@ -77,16 +79,24 @@ class Repo:
     def get(self, file: File, start: int, end: int) -> Generator[memoryview, None, None]:
         repo, address = self._location.repo, f"{file.path!r} of {self._location}"
         url = f"{self.endpoint}/{repo}/resolve/{quote(file.commit)}/{quote(file.path)}"
-        request, headers = self._request(url, address), client.range_header(start, end)
-        with client.get(request, headers, shortcut=True) as (answer, _):
+        request, is_part = self._request(url, address, "resolvers"), end - start < file.size
+        headers = client.range_header(start, end) if is_part else {}
+        with client.get(request, headers, shortcut=is_part) as (answer, _):
             self._check_status(answer, address)
-            check_span(answer, file, start, end, address)
-            yield from answer.body(client.piece_size(file.size))
+            pieces = answer.body(client.piece_size(file.size))
+            if not (is_part and answer.status == 200):
+                check_span(answer, file, start, end, address)
+                yield from pieces
+                return
+            self.access = Access.WHOLE
+            if start and file.access is Access.RANGES:  # A new listing has it read in one piece.
+                raise Changed(f"{self.endpoint} sends no ranges of {address}: try again")
+            yield from _span_of(pieces, start, end)
 
     def _api(self, rest: str) -> str:
         return f"{self.endpoint}/api/models/{self._location.repo}/{rest}"
 
-    def _request(self, url: str, address: str) -> client.Request:
+    def _request(self, url: str, address: str, quota: str) -> client.Request:
         secret, _ = token()
         ours = secret and origin_of(url) == origin_of(self.endpoint)  # A next page may be anywhere.
         stall = os.environ.get("HF_HUB_DOWNLOAD_TIMEOUT", "").strip()
@@ -95,12 +105,13 @@ class Repo:
             address,
             {"Authorization": f"Bearer {secret}"} if ours else {},
             int(stall) if re.fullmatch("[1-9][0-9]{0,5}", stall) else self.retries.stall_seconds,
+            quota=quota,
         )
 
     def _json(self, url: str, shape: type[T]) -> tuple[T, str | None]:
         """Also gives the next page's address."""
         count_listing()
-        with client.get(self._request(url, str(self._location)), {}) as (answer, reached):
+        with client.get(self._request(url, str(self._location), "api"), {}) as (answer, reached):
             self._check_status(answer, str(self._location))
             body = bytearray()
             for piece in answer.body(client.PIECE_BYTES):
@@ -149,7 +160,8 @@ def token() -> tuple[str, str]:
     """The token, and where it is from. It is read each time, so a new one needs no restart."""
     cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     home = os.environ.get("HF_HOME") or f"{cache}/huggingface"
-    found, origin = os.environ.get("HF_TOKEN", "").strip(), "HF_TOKEN"
+    named = ((os.environ.get(name, "").strip(), name) for name in _TOKEN_VARIABLES)
+    found, origin = next((pair for pair in named if pair[0]), ("", ""))
     shy = os.environ.get("HF_HUB_DISABLE_IMPLICIT_TOKEN", "").upper() in ("1", "ON", "YES", "TRUE")
     if not found and not shy:
         origin = os.path.expanduser(os.environ.get("HF_TOKEN_PATH") or f"{home}/token")
@@ -158,6 +170,15 @@ def token() -> tuple[str, str]:
     if not re.fullmatch("[!-~]*", found):
         raise UpstreamDenied(f"{origin} does not hold one token: copy it again")
     return found, origin
+
+
+def _span_of(pieces: Iterable[memoryview], start: int, end: int) -> Iterator[memoryview]:
+    at = 0
+    for piece in pieces:
+        if wanted := piece[max(start - at, 0) : end - at]:
+            yield wanted
+        if (at := at + len(piece)) >= end:
+            return
 
 
 def _endpoint() -> str:

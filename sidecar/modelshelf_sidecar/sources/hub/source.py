@@ -59,7 +59,7 @@ class HubSource(RemoteSource):
                 listed = self._listed = commit, self._repo.files(commit)
         except Gone:
             return iter(())
-        return iter(listed[1])
+        return (file._replace(access=self._repo.access) for file in listed[1])
 
     def as_file(self) -> File | None:
         return None

@@ -1,6 +1,5 @@
-"""The three S3 requests that a sidecar makes, and what the failures of any mean."""
+"""The three S3 requests that a sidecar makes: a listing, a HEAD and a read."""
 
-import re
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -13,23 +12,24 @@ from botocore.utils import get_environ_proxies
 
 from ...contract.errors import UpstreamDenied, UpstreamError
 from ...contract.locations import BucketLocation, origin_of
-from ..base import Checksum, Facts, File, Folder
+from ..base import Changed, Checksum, Facts, File, Folder
 from ..bucket import Page, SignedIn
 from ..http.client import piece_size, range_header
 from ..http.connections import Answer, NoAnswer
-from ..http.faults import Silence, changed, check_span, refusal, silence
+from ..http.faults import Silence, changed, check_span, silence
 from ..retry import Interrupted, Retries
-from . import checksums
-from .access import S3Session, configured_region, connect, custom_endpoint
+from . import checksums, settings
+from .access import S3Session, configured_region, custom_endpoint
+from .refusals import Refused, is_region
 
 T = TypeVar("T")
 
-_ERROR_CODE = re.compile(rb"<Code>(\w{1,64})</Code>")
-_BAD_CREDENTIALS = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired", "InvalidTokenId"}
 # Any other is one that boto makes to get credentials.
-_OPERATIONS = {"ListObjectsV2", "HeadObject", "PutObject", "DeleteObject", "UploadPart"} | {
-    f"{step}MultipartUpload" for step in ("Create", "Complete", "Abort")
+_OPERATIONS = {
+    *("ListObjectsV2", "HeadObject", "PutObject", "DeleteObject", "UploadPart", "CreateSession"),
+    *(f"{step}MultipartUpload" for step in ("Create", "Complete", "Abort")),
 }
+_REGION_HEADER = "x-amz-bucket-region"
 _RIGHTS = {"list": "s3:ListBucket", "write": "s3:PutObject"}
 _NETWORK_FAULTS = (
     botocore.exceptions.ConnectionError,
@@ -46,7 +46,8 @@ class S3Bucket(SignedIn[S3Session]):
         identity = str(BucketLocation("s3", name, endpoint=custom_endpoint(endpoint)))
         super().__init__(BucketLocation("s3", name, endpoint=endpoint), identity, retries)
         self._region: str | None = None
-        self._anonymous = False
+        self._anonymous, self._is_directory = False, settings.is_directory_bucket(name)
+        self._pays = settings.requester_pays()
 
     def get(self, file: File, start: int, end: int) -> Generator[memoryview, None, None]:
         headers = range_header(start, end)
@@ -64,7 +65,7 @@ class S3Bucket(SignedIn[S3Session]):
             yield from self._request("read", file.path, ask).body(piece_size(file.size))
 
     def listed_checksum(self, file: File) -> Checksum | None:
-        return checksums.from_etag(file)
+        return None if self._is_directory else checksums.from_etag(file)
 
     def checksum(self, file: File) -> Checksum | None:
         def describe(**options: Any) -> Mapping[str, Any]:
@@ -73,14 +74,20 @@ class S3Bucket(SignedIn[S3Session]):
                 raise changed(self.address(file.path))
             return found
 
-        return checksums.from_head(
-            file, describe(ChecksumMode="ENABLED"), lambda: describe(PartNumber=1)["ContentLength"]
-        )
+        def first_part_size() -> int:
+            try:
+                return int(describe(PartNumber=1)["ContentLength"])
+            except Changed:  # which is also how a store that knows no parts may answer
+                describe()
+                return 0
+
+        head = describe(ChecksumMode="ENABLED")
+        return checksums.from_head(file, head, first_part_size, has_md5=not self._is_directory)
 
     def facts(self) -> Facts:
         access, named = self._request("sign in to", "", lambda access: access), configured_region()
         endpoint = origin_of(access.client.meta.endpoint_url)
-        region = access.client.meta.region_name.replace("aws-global", "us-east-1")
+        region = access.region
         elsewhere = (
             f"the bucket is in {region}, and the settings say {named or 'no region'}: "
             f"set AWS_REGION={region}, which spares a redirect at each start"
@@ -99,10 +106,12 @@ class S3Bucket(SignedIn[S3Session]):
     def _page(self, prefix: str, delimiter: str, token: str | None) -> Page:
         optional = {"Delimiter": delimiter, "ContinuationToken": token}
         query: dict[str, Any] = {name: value for name, value in optional.items() if value}
+        # A directory bucket lists only whole folders.
+        query["Prefix"] = prefix[: prefix.rfind("/") + 1] if self._is_directory else prefix
 
         def ask(access: S3Session) -> Page:
-            page = access.client.list_objects_v2(Bucket=self._name, Prefix=prefix, **query)
-            self._note_region(access, page["ResponseMetadata"]["HTTPHeaders"])
+            page = access.client.list_objects_v2(Bucket=self._name, **query)
+            self._note_region(access, page["ResponseMetadata"]["HTTPHeaders"].get(_REGION_HEADER))
             if lacking := _lacking(page):
                 raise UpstreamError(
                     f"{self.described} does not answer as S3, as its listing has no {lacking}: "
@@ -114,7 +123,10 @@ class S3Bucket(SignedIn[S3Session]):
                 for item in page.get("Contents", ())
             ]
             following = page["NextContinuationToken"] if page["IsTruncated"] else None
-            return Page([*folders, *files], following)
+            entries: list[File | Folder] = [*folders, *files]
+            if query["Prefix"] != prefix:
+                entries = [entry for entry in entries if entry.path.startswith(prefix)]
+            return Page(entries, following)
 
         return self._request("list", prefix, ask)
 
@@ -130,10 +142,10 @@ class S3Bucket(SignedIn[S3Session]):
     def _check(self, answer: Answer, file: File, start: int, end: int, access: S3Session) -> None:
         status, headers = answer.status, answer.headers
         if status not in (200, 206):
-            if self._note_region(access, headers):
+            refused = Refused.from_body(status, answer.start_of_body())
+            if self._note_region(access, headers.get(_REGION_HEADER) or refused.region()):
                 raise Interrupted(f"{self.described} keeps naming another region: set AWS_REGION")
-            code = _ERROR_CODE.search(answer.start_of_body())
-            raise self._refusal("read", file.path, status, code[1].decode() if code else "")
+            raise self._refusal("read", file.path, refused)
         if _unquoted(headers.get("etag", file.tag)) != file.tag:  # Some servers ignore If-Match.
             raise changed(self.address(file.path))
         check_span(answer, file, start, end, self.address(file.path))
@@ -146,20 +158,20 @@ class S3Bucket(SignedIn[S3Session]):
                 access.client.close()
             raise
 
-    def _connect(self) -> S3Session:
-        access = connect(self._name, self._location.endpoint, self._region, self.retries)
-        self._anonymous = access.credentials is None
+    def _connect(self, tries: int = 1) -> S3Session:
+        access = S3Session(self._name, self._location.endpoint, self._region, self.retries, tries)
+        self._anonymous = access.is_anonymous
         return access
 
     def _is_outdated(self, access: S3Session) -> bool:
-        """boto renews credentials that say when they expire, but not a rewritten file of keys."""
         return access.is_outdated()
 
-    def _note_region(self, access: S3Session, headers: Mapping[str, str]) -> bool:
+    def _may_find_others(self, access: S3Session) -> bool:
+        return not (access.has_fixed_keys or settings.is_anonymous())
+
+    def _note_region(self, access: S3Session, region: str | None) -> bool:
         """boto follows a bucket to its region for its own requests, but not for signed URLs."""
-        region = headers.get("x-amz-bucket-region")
-        signing_for = access.client.meta.region_name.replace("aws-global", "us-east-1")
-        if not region or region == signing_for:
+        if not region or region == access.region or not is_region(region):
             return False
         self._region = region
         self._disconnect(access)
@@ -171,10 +183,10 @@ class S3Bucket(SignedIn[S3Session]):
             yield
         except botocore.exceptions.ClientError as error:
             status = error.response["ResponseMetadata"]["HTTPStatusCode"]
-            code = error.response.get("Error", {}).get("Code", "")
+            fields: Any = error.response.get("Error", {})
             if error.operation_name not in _OPERATIONS:
                 raise UpstreamDenied(f"cannot get AWS credentials: {error}") from None
-            raise self._refusal(verb, key, status, code) from None
+            raise self._refusal(verb, key, Refused(status, fields)) from None
         except _NETWORK_FAULTS as error:
             what = f"cannot {verb} {self.address(key)}"
             raise silence(what, self.described, error, "AWS_CA_BUNDLE") from None
@@ -184,19 +196,19 @@ class S3Bucket(SignedIn[S3Session]):
                 f"cannot {verb} {self.address(key)}: {error}; check the AWS settings"
             ) from None
 
-    def _refusal(self, verb: str, key: str, status: int, code: str) -> UpstreamError:
-        what = f"cannot {verb} {self.address(key)}: S3 answered {status} {code:.64}".rstrip()
-        if code in ("SignatureDoesNotMatch", "InvalidAccessKeyId"):
-            return UpstreamDenied(f"{what}; check the access key and its secret")
+    def _refusal(self, verb: str, key: str, refused: Refused) -> UpstreamError:
         right = _RIGHTS.get(verb, "s3:GetObject")
-        return refusal(
-            what,
-            403 if code in _BAD_CREDENTIALS else 408 if code == "RequestTimeout" else status,
-            "no AWS credentials were found, so set some"
-            if self._anonymous
-            else f"check that the credentials are current and have {right} there",
-            "check the endpoint and the region",
-        )
+        if settings.is_anonymous():
+            remedy = "the bucket is not public, so unset awsAnonymousCredential"
+        elif self._anonymous:
+            remedy = "no AWS credentials were found, so set some"
+        elif self._is_directory:
+            remedy = "check that the credentials are current and have s3express:CreateSession there"
+        else:
+            remedy = f"check that the credentials are current and have {right} there"
+            if not self._pays:  # S3 does not say when that is the cause.
+                remedy += ", and set AWS_REQUEST_PAYER=requester if the bucket bills its users"
+        return refused.as_error(f"cannot {verb} {self.address(key)}", remedy)
 
 
 def _lacking(page: Mapping[str, Any]) -> str | None:

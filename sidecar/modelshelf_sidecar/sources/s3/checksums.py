@@ -25,7 +25,10 @@ def from_etag(file: File) -> Checksum | None:
     return Checksum(MD5, file.tag, "ETag", certain=False) if shaped and not shaped[2] else None
 
 
-def from_head(file: File, head: Head, first_part_size: Callable[[], int]) -> Checksum | None:
+def from_head(
+    file: File, head: Head, first_part_size: Callable[[], int], has_md5: bool = True
+) -> Checksum | None:
+    """`has_md5` is False for a bucket whose ETags are known to be random."""
     shaped = _MD5_SHAPED.fullmatch(file.tag)
     parts = int(shaped[2]) if shaped and shaped[2] else 0
     of_parts: tuple[str, str, str] | None = None
@@ -41,7 +44,7 @@ def from_head(file: File, head: Head, first_part_size: Callable[[], int]) -> Che
             of_parts = name.lower(), digest, "S3 checksum"
             parts = int(count) if count.isdecimal() else parts
     # Under a KMS key or the customer's own, an ETag looks like an MD5 and is none.
-    plain = head.get("ServerSideEncryption") in (None, "AES256")
+    plain = has_md5 and head.get("ServerSideEncryption") in (None, "AES256")
     if not of_parts and shaped and plain and "SSECustomerAlgorithm" not in head:
         if not parts:
             return from_etag(file)

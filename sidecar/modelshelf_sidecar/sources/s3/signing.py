@@ -2,7 +2,7 @@
 
 import hashlib
 import hmac
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from urllib.parse import parse_qsl, quote, urlsplit
 
 SAMPLE_KEY = "sample"
@@ -11,12 +11,17 @@ _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
 class Pattern:
-    def __init__(self, presign: Callable[[str], str], secret: str | None) -> None:
-        """`presign` is boto's, from a key to a URL."""
+    def __init__(
+        self, presign: Callable[[str], str], secret: str | None, headers: Mapping[str, str] = {}
+    ) -> None:
+        """`presign` is boto's, from a key to a URL. `headers` are those that it signs."""
         self._presign = presign
         sample = urlsplit(presign(SAMPLE_KEY))
         self._host = sample.netloc.rpartition("@")[2].removesuffix(_DEFAULT_PORTS[sample.scheme])
         self.origin = f"{sample.scheme}://{self._host}"
+        signed = dict(sorted({"host": self._host, **headers}.items()))
+        lines = "".join(f"{name}:{value}\n" for name, value in signed.items())
+        self._headers = f"{lines}\n{';'.join(signed)}"
         self._folder = sample.path.removesuffix(SAMPLE_KEY)
         self._unsigned = sample.query.partition("&X-Amz-Signature=")[0]
         self._sorted_query = "&".join(sorted(self._unsigned.split("&")))
@@ -39,7 +44,7 @@ class Pattern:
         path = self._folder + quote(key, safe="/~")
         if not self._unsigned:
             return path
-        request = f"GET\n{path}\n{self._sorted_query}\nhost:{self._host}\n\nhost\nUNSIGNED-PAYLOAD"
+        request = f"GET\n{path}\n{self._sorted_query}\n{self._headers}\nUNSIGNED-PAYLOAD"
         text = self._heading + hashlib.sha256(request.encode()).hexdigest()
         signature = hmac.new(self._key, text.encode(), "sha256").hexdigest()
         return f"{path}?{self._unsigned}&X-Amz-Signature={signature}"

@@ -12,7 +12,7 @@ from ....contract.locations import BucketLocation
 from ....sources.base import File
 from ....sources.objects import ObjectSource
 from ....sources.retry import Interrupted
-from ....sources.s3.access import S3Session, connect
+from ....sources.s3.access import S3Session
 from ....sources.s3.bucket import S3Bucket
 from .base import PART_BYTES, PARTS_AT_ONCE, PATIENT, TRIES_OF_A_PART, Count, Store
 
@@ -53,9 +53,7 @@ class S3Store(S3Bucket, Store):
         key = self.source.child(path).path
         with self._explained("write", key):
             with self._connecting:  # Its own client repeats a part, so one fault costs no more.
-                self._uploads = self._uploads or connect(
-                    self._name, self._location.endpoint, self._region, PATIENT, TRIES_OF_A_PART
-                )
+                self._uploads = self._uploads or self._connect(TRIES_OF_A_PART)
             with create_transfer_manager(self._uploads.client, _TRANSFER) as transfers:
                 progress = [ProgressCallbackInvoker(count)]
                 transfers.upload(str(file), self._name, key, subscribers=progress).result()
