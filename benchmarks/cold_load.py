@@ -10,10 +10,11 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
+import psutil
 import trustme
 
-from far_store import BUCKET, far_store
-from harness import Results, alternate, seconds
+from far_store import BUCKET, far_store, under_tls
+from harness import Results, alternate, seconds, spread
 from support.helpers import KiB, MiB, content, until
 from support.s3 import S3Server, isolate_environment
 from support.sidecar import Sidecar, environment
@@ -29,12 +30,13 @@ SHAPES = {  # the sizes of each model's files
 KEYS = {f"{s}/1/{n}.bin": size for s, sizes in SHAPES.items() for n, size in enumerate(sizes)}
 RACES = {
     "encoder": ("257 MiB in 5 files", 0.7),
-    "large": ("1 GiB in 1 file", 0.7),
-    "tenant": ("2 MiB in 3 files", 1.1),
-    "many": ("300 files of 64 KiB", 1.1),
+    "large": ("1 GiB in 1 file", 0.8),
+    "tenant": ("2 MiB in 3 files", 1.0),
+    "many": ("300 files of 64 KiB", 1.0),
 }
-PEERS = ["s5cmd", "s5cmd-tuned", "aws-crt", "kserve", "boto3"]
+PEERS = ["s5cmd", "s5cmd-tuned", "aws-crt", "obstore", "kserve", "boto3"]
 ROUNDS = 5
+IDLE_SECONDS = 21  # By then the sidecar has closed its connections, as S3 would have.
 
 
 @contextmanager
@@ -53,11 +55,14 @@ def peers(bucket, scratch, env):
     command = [os.environ["PEERS_PYTHON"], Path(__file__).with_name("peers.py"), bucket]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
 
-    def fetch(name, prefix, shape):
+    def fetch(name, prefix, shape, then=None):
+        """The seconds that it took, with those of `then(folder)`."""
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             settle()
             print(name, f"{prefix}{shape}/1/", folder, file=process.stdin, flush=True)
             took = float(process.stdout.readline())
+            if then:
+                return took + seconds(lambda: then(Path(folder)))
             assert sum(file.stat().st_size for file in Path(folder).iterdir()) == sum(SHAPES[shape])
         return took
 
@@ -92,23 +97,74 @@ def miss_beside_a_large_fetch(sidecar):
     return took
 
 
+def processes(sidecar):
+    """The sidecar, and then its helpers."""
+    return [own := psutil.Process(sidecar.process.pid), *own.children()]
+
+
 def peak_memory(sidecar):
-    status = Path(f"/proc/{sidecar.process.pid}/status").read_text()
-    return int(status.split("VmHWM:")[1].split()[0]) / 1024
+    """Pages that the processes share count once for each."""
+    statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in processes(sidecar))
+    return sum(int(status.split("VmHWM:")[1].split()[0]) for status in statuses) / 1024
 
 
-def from_afar(results, scratch):
+def processor_time(sidecar):
+    """For a GiB. Only the sidecar's own user time can need its GIL, so that sets the ceiling."""
+
+    def used():
+        own, *helpers = (process.cpu_times() for process in processes(sidecar))
+        return own.user, own.system, sum(helper.user + helper.system for helper in helpers)
+
+    rounds = []
+    for _ in range(ROUNDS):
+        settle()
+        before = used()
+        sidecar.client.load("large").close()
+        rounds.append([after - earlier for after, earlier in zip(used(), before, strict=True)])
+        sidecar.client.evict("large")
+    print("\nprocessor time for a GiB")
+    parts = "the sidecar's interpreter", "the kernel, for the sidecar", "the helpers"
+    for part, figures in zip(parts, zip(*rounds, strict=True), strict=True):
+        print(f"  {part:28} {spread(figures)}")
+
+
+def miss_after_a_pause(sidecar, shape):
+    time.sleep(IDLE_SECONDS)
+    return miss(sidecar, shape)
+
+
+def race(results, sidecar, fetch, shape, condition):
+    what, target = RACES[shape]
+    ways = {name: partial(fetch, name, "", shape) for name in PEERS}
+    # They take ten to fifty times as long as the others over many files.
+    slow = {name: ways.pop(name) for name in ("kserve", "boto3") if shape == "many"}
+    times = alternate({"ours": partial(miss, sidecar, shape), **ways}, ROUNDS)
+    times |= {name: [way()] for name, way in slow.items()}
+    results.compare(f"cold load, {what}, {condition}", times.pop("ours"), times, at_most=target)
+
+
+def plain_from_afar(results, scratch):
     with ExitStack() as stack:
         env = {"AWS_ENDPOINT_URL": stack.enter_context(far_store(KEYS))}
         sidecar = stack.enter_context(serving(BUCKET, scratch, env))
         fetch = stack.enter_context(peers(BUCKET, scratch, env))
-        for shape, (what, target) in RACES.items():
-            ways = {name: partial(fetch, name, "", shape) for name in PEERS}
-            # They take ten to fifty times as long as the others over many files.
-            slow = {name: ways.pop(name) for name in ("kserve", "boto3") if shape == "many"}
-            times = alternate({"ours": partial(miss, sidecar, shape), **ways}, ROUNDS)
-            times |= {name: [way()] for name, way in slow.items()}
-            results.compare(f"cold load, {what}", times.pop("ours"), times, at_most=target)
+        for shape in "encoder", "large":
+            race(results, sidecar, fetch, shape, "plain HTTP")
+
+
+def under_tls_from_afar(results, scratch):
+    with ExitStack() as stack:
+        env = stack.enter_context(under_tls(stack.enter_context(far_store(KEYS))))
+        sidecar = stack.enter_context(serving(BUCKET, scratch, env))
+        fetch = stack.enter_context(peers(BUCKET, scratch, env))
+        for shape in RACES:
+            race(results, sidecar, fetch, shape, "TLS")
+        processor_time(sidecar)
+
+        print("\nwith no connection open")
+        for shape in "encoder", "tenant", "many":
+            figures = [miss_after_a_pause(sidecar, shape) for _ in range(3)]
+            print(f"  {RACES[shape][0]:28} {spread(figures)}")
 
         ways = {"ours": partial(miss_beside_a_large_fetch, sidecar)}
         times = alternate(ways | {"the miss alone": partial(miss, sidecar, "tenant")}, ROUNDS)
@@ -121,7 +177,7 @@ def from_afar(results, scratch):
             results.check(
                 f"ten times {RACES[shape][0]}, times as long", tenfold / usual, at_most=11
             )
-        results.check("the sidecar's peak memory, MiB", peak_memory(sidecar), at_most=150)
+        results.check("peak memory with the helpers, MiB", peak_memory(sidecar), at_most=250)
 
 
 @contextmanager
@@ -152,7 +208,9 @@ def from_minio(results, scratch):
 
         ways = {"ours": partial(miss, sidecar, "large")}
         times = alternate(ways | {"s5cmd": partial(fetch, "s5cmd", "models/", "large")}, ROUNDS)
-        results.compare("cold load, 1 GiB under TLS", times.pop("ours"), times, at_most=1.1)
+        results.compare(
+            "cold load, 1 GiB from a near MinIO under TLS", times.pop("ours"), times, at_most=1.1
+        )
 
         files, fetched = {str(n): content(n, MiB) for n in range(100)}, []
         for version in (1, 2):
@@ -190,6 +248,7 @@ if __name__ == "__main__":
     os.environ["AWS_DEFAULT_REGION"] = "us-east-1"
     outcome = Results("cold_load")
     with tempfile.TemporaryDirectory() as temporary:
-        from_afar(outcome, Path(temporary))
+        under_tls_from_afar(outcome, Path(temporary))
+        plain_from_afar(outcome, Path(temporary))
         from_minio(outcome, Path(temporary))
     outcome.exit()

@@ -9,15 +9,19 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import boto3
 import botocore.session
+import obstore
 from boto3.s3.transfer import TransferConfig
 from kserve_storage import Storage
+from obstore.store import S3Store
 from s3transfer import crt
 
 BUCKET, ENDPOINT = sys.argv[1], os.environ["AWS_ENDPOINT_URL"]
+CA_BUNDLE = os.environ.get("AWS_CA_BUNDLE")
 client = boto3.client("s3")
 
 
@@ -39,8 +43,9 @@ def crt_parts():
     wrapper = crt.BotocoreCRTCredentialsWrapper(session.get_credentials())
     provider = wrapper.to_crt_credentials_provider()
     where = {"region_name": "us-east-1", "endpoint_url": ENDPOINT}
+    tls = {"use_ssl": bool(CA_BUNDLE), "verify": CA_BUNDLE}
     return (
-        crt.create_s3_crt_client("us-east-1", provider, target_throughput=3e9, use_ssl=False),
+        crt.create_s3_crt_client("us-east-1", provider, target_throughput=3e9, **tls),
         crt.BotocoreCRTRequestSerializer(session, where),
     )
 
@@ -49,6 +54,34 @@ def with_crt(prefix, folder):
     with crt.CRTTransferManager(*crt_parts()) as transfers:  # Leaving it waits for them all.
         for key, path in targets(prefix, folder).items():
             transfers.download(BUCKET, key, path)
+
+
+@functools.cache
+def obstore_parts():
+    trust = {"root_certificate": Path(CA_BUNDLE).read_bytes()} if CA_BUNDLE else {}
+    store = S3Store(BUCKET, endpoint=ENDPOINT, client_options={"allow_http": True, **trust})
+    return store, ThreadPoolExecutor(32), ThreadPoolExecutor(160)
+
+
+def with_obstore(prefix, folder, step=8 << 20):
+    """It has no downloader, so this reads 32 ranges or 160 small files at once, as ours does."""
+    store, for_ranges, for_small_files = obstore_parts()
+
+    def copy(key, start, end):
+        data = obstore.get_range(store, key, start=start, end=end)
+        descriptor = os.open(Path(folder, Path(key).name), os.O_WRONLY | os.O_CREAT)
+        os.pwrite(descriptor, data, start)
+        os.close(descriptor)
+
+    copies = [
+        (for_ranges if size > step else for_small_files).submit(
+            copy, key, start, min(start + step, size)
+        )
+        for key, size in ((o["path"], o["size"]) for o in obstore.list(store, prefix).collect())
+        for start in range(0, size, step)
+    ]
+    for one in copies:
+        one.result()
 
 
 def with_s5cmd(flags, prefix, folder):
@@ -61,6 +94,7 @@ WAYS = {
     "s5cmd": functools.partial(with_s5cmd, ""),
     "s5cmd-tuned": functools.partial(with_s5cmd, "--concurrency 32 --part-size 16"),
     "aws-crt": with_crt,
+    "obstore": with_obstore,
     "kserve": lambda prefix, folder: Storage.download(f"s3://{BUCKET}/{prefix}", folder),
     "boto3": with_boto3,
 }

@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from modelshelf_sidecar.sources.http.connections import Answer, Connections, NoAnswer
+from modelshelf_sidecar.sources.http.links import SocketLink
 from modelshelf_sidecar.sources.s3.signing import Pattern
 from modelshelf_sidecar.tls.trust import Trust
 
@@ -29,7 +30,7 @@ def answered(raw, piece_size=4):
     with ours, theirs:
         theirs.sendall(raw)
         theirs.shutdown(socket.SHUT_WR)
-        answer = Answer(ours)
+        answer = Answer(SocketLink(ours))
         return answer, b"".join(map(bytes, answer.body(piece_size)))
 
 

@@ -16,7 +16,7 @@ from ..contract.errors import InvalidModel, UpstreamError
 from ..sources.base import File, Source
 from .fair_share import RANGES_AT_ONCE, SMALL_FILES_AT_ONCE, Capacity, FairShare
 from .plan import FetchPlan
-from .ranges import MIN_RANGE, RangedCopy
+from .ranges import MIN_RANGE, RangedCopy, least_range
 
 _LEAST_GROWTH = 1 << 20
 
@@ -31,10 +31,11 @@ class Downloader:
         """The plan that it returns also has the sizes that the listing lacked."""
         source = plan.revision.root
         sized = {key: file for key, file in plan.to_copy.items() if file.is_sized}
+        least = least_range(sum(file.size for file in sized.values()))
 
         async def copy_all(keys: list[str], share: FairShare) -> None:
             await for_each(
-                keys, lambda k: self._copy(source, sized[k], k, share, count), share.most
+                keys, lambda k: self._copy(source, sized[k], k, least, share, count), share.most
             )
 
         large = [key for key, file in sized.items() if file.size > MIN_RANGE]
@@ -50,14 +51,15 @@ class Downloader:
         return plan
 
     async def _copy(
-        self, source: Source, file: File, key: str, share: FairShare, count: ByteCount
+        self, source: Source, file: File, key: str, least: int, share: FairShare, count: ByteCount
     ) -> None:
         is_ours = False
 
         async def copy() -> None:
             nonlocal is_ours
             is_ours = True
-            await RangedCopy(source, file, self._blobs.writer(key, file.size), count.add).run(share)
+            writer = self._blobs.writer(key, file.size)
+            await RangedCopy(source, file, writer, count.add, least).run(share)
 
         while key not in self._blobs:
             try:

@@ -17,14 +17,26 @@ MIN_RANGE = 2 << 20
 MAX_RANGE = 16 << 20
 
 
+def least_range(fetch_bytes: int) -> int:
+    """A store limits each connection's speed, so a small fetch too is cut into up to four parts."""
+    finer = (size for size in (MIN_RANGE // 4, MIN_RANGE // 2) if fetch_bytes <= 4 * size)
+    return next(finer, MIN_RANGE)
+
+
 class RangedCopy:
     def __init__(
-        self, source: Source, file: File, writer: BlobWriter, count: Callable[[int], None]
+        self,
+        source: Source,
+        file: File,
+        writer: BlobWriter,
+        count: Callable[[int], None],
+        least: int = MIN_RANGE,
     ) -> None:
         self._source, self._file, self._writer, self._count = source, file, writer, count
         self._in_ranges = file.access is Access.RANGES
         even = -(-file.size // (RANGES_AT_ONCE << 20)) << 20  # rounded up to whole MiB
-        self._step = min(max(even, MIN_RANGE), MAX_RANGE) if self._in_ranges else file.size
+        step = least if file.size <= least * RANGES_AT_ONCE else min(even, MAX_RANGE)
+        self._step = step if self._in_ranges else file.size
         self._reached: dict[int, int] = {}  # by an earlier sidecar, for each range's start
         self._missing, self._counting = file.size, threading.Lock()
 

@@ -32,3 +32,8 @@ def context_for(trust: Trust) -> ssl.SSLContext:
 
 def _system_bundle() -> str | None:
     return ssl.get_default_verify_paths().cafile
+
+
+def name_of(fault: Exception) -> str:
+    """OpenSSL's word for it, or else its class. Its text could hold a signed address."""
+    return str(getattr(fault, "reason", None) or type(fault).__name__)

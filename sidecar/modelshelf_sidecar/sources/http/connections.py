@@ -6,23 +6,22 @@ of its fetch does, and passes each 16 KiB of a TLS body through several layers o
 
 import re
 import socket
-import ssl
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
 from http.client import HTTPException
-from typing import Any
 from urllib.parse import unquote
 
 import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection, ProxyConfig
 
-from ...tls.trust import Trust, context_for
+from ...tls.pool import HELPERS, hand_over
+from ...tls.trust import Trust, context_for, name_of
 from ..retry import USUAL_RETRIES
 from .dns import HostName
+from .links import Link, SocketLink
 
 CONNECT_SECONDS = 5
 
@@ -31,6 +30,7 @@ _MAX_IDLE = 192
 _MAX_HEAD_BYTES = 64 << 10
 _MAX_EXTRAS = 16  # early answers, and lines in a trailer
 _READ_AHEAD = 16 << 10
+_LARGE_READ = 2 << 20  # From here on, a TLS helper saves more than the messages to it cost.
 
 
 class NoAnswer(Exception):
@@ -38,7 +38,7 @@ class NoAnswer(Exception):
 
 
 class Answer:
-    def __init__(self, link: socket.socket) -> None:
+    def __init__(self, link: Link) -> None:
         self._link, self._unread = link, b""
         self.is_read = False
         for _ in range(_MAX_EXTRAS):  # A 1xx comes before the real answer.
@@ -77,17 +77,14 @@ class Answer:
         return start
 
     def _pieces(self, left: int, size: int, ends_at_close: bool = False) -> Iterator[memoryview]:
-        buffer, link = memoryview(bytearray(min(size, left))), self._link
-        receive = (
-            partial(_decrypt_into, link) if isinstance(link, ssl.SSLSocket) else link.recv_into
-        )
+        buffer, link = self._link.buffer(min(size, left)), self._link
         while left:
-            wanted = min(size, left)
+            wanted = min(len(buffer), left)
             ahead, self._unread = self._unread[:wanted], self._unread[wanted:]
             buffer[: (filled := len(ahead))] = ahead
             fault: Exception | None = None
             try:
-                while filled < wanted and (count := receive(buffer[filled:wanted])):
+                while filled < wanted and (count := link.fill(buffer, filled, wanted)):
                     filled += count
             except OSError as error:
                 fault = error
@@ -96,18 +93,50 @@ class Answer:
             if filled < wanted:
                 if ends_at_close and not fault:
                     return
-                raise NoAnswer(type(fault).__name__ if fault else "the body was cut short")
+                raise NoAnswer(name_of(fault) if fault else "the body was cut short")
             left -= filled
 
     def _until(self, mark: bytes) -> bytes:
         while (end := self._unread.find(mark)) < 0:
             if len(self._unread) > _MAX_HEAD_BYTES:
                 raise NoAnswer("the answer's head is too long")
-            if not (received := self._link.recv(_READ_AHEAD)):
+            if not (received := self._link.receive(_READ_AHEAD)):
                 raise ConnectionResetError
             self._unread += received
         found, self._unread = self._unread[:end], self._unread[end + len(mark) :]
         return found
+
+
+class _IdleLinks:
+    """Connections that can take another request. Any thread may use them."""
+
+    def __init__(self) -> None:
+        self._links: deque[tuple[float, Link]] = deque()  # the longest idle first
+        self._sweeping = threading.Lock()
+
+    def take(self) -> Link | None:
+        with suppress(IndexError):
+            return self._links.pop()[1]
+        return None
+
+    def keep(self, link: Link) -> None:
+        if len(self._links) >= _MAX_IDLE:
+            link.close()
+            return
+        self._links.append((time.monotonic(), link))
+        if self._sweeping.acquire(blocking=False):
+            threading.Thread(target=self._sweep, daemon=True).start()
+
+    def drop(self, idle_for: float = 0) -> None:
+        with suppress(IndexError):  # There are none left.
+            while self._links[0][0] <= time.monotonic() - idle_for:
+                self._links.popleft()[1].close()
+
+    def _sweep(self) -> None:
+        while self._links:
+            time.sleep(_IDLE_SECONDS / 3)
+            self.drop(_IDLE_SECONDS)
+        self._sweeping.release()
 
 
 class Connections:
@@ -123,17 +152,19 @@ class Connections:
         self._stall_seconds = stall_seconds
         self._origin = urllib3.util.parse_url(origin)
         is_secure = origin.startswith("https") or (proxy or "").startswith("https")
-        self._tls = context_for(trust) if is_secure else None
-        self._idle: deque[tuple[float, socket.socket]] = deque()  # the longest idle first
-        self._sweeping = threading.Lock()
+        self._trust, self._tls = trust, context_for(trust) if is_secure else None
+        self._idle, self._idle_in_helpers = _IdleLinks(), _IdleLinks()
         self._proxy = None
         self._for_proxy: dict[str, str] = {}
         if proxy:
             self._proxy = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
             login = self._proxy.auth and unquote(self._proxy.auth)
             self._for_proxy = urllib3.make_headers(proxy_basic_auth=login)
+        self._has_tls_proxy = bool(self._proxy and self._proxy.scheme == "https")
         self._first_host = HostName(_host_and_port(self._proxy or self._origin)[0])
         self._forwards = bool(proxy) and self._origin.scheme == "http"  # Else it is a tunnel.
+        # A helper speaks one layer of TLS, and such a proxy adds a second.
+        self._can_use_helpers = bool(HELPERS and self._tls) and not self._has_tls_proxy
         self._before_target = origin if self._forwards else ""
         self._headers = {"Host": self._origin.netloc or "", "User-Agent": "modelshelf"}
         self._headers |= {"Accept-Encoding": "identity"}
@@ -145,65 +176,65 @@ class Connections:
             f"{name}: {value}\r\n" for name, value in (self._headers | {**headers}).items()
         )
         request = f"GET {self._before_target}{target} HTTP/1.1\r\n{lines}\r\n".encode()
-        link, answer = self._ask(request)
+        in_helper = self._can_use_helpers and _bytes_asked(headers) >= _LARGE_READ
+        idle = self._idle_in_helpers if in_helper else self._idle
+        link, answer = self._ask(request, idle, in_helper)
         try:
             yield answer
         except OSError as error:
-            raise NoAnswer(type(error).__name__) from None
+            raise NoAnswer(name_of(error)) from None
         finally:
-            if answer.is_read and answer.keeps_open and len(self._idle) < _MAX_IDLE:
-                self._idle.append((time.monotonic(), link))
-                if self._sweeping.acquire(blocking=False):
-                    threading.Thread(target=self._sweep, daemon=True).start()
+            if answer.is_read and answer.keeps_open:
+                idle.keep(link)
             else:
                 link.close()
 
-    def drop_idle(self, seconds: float = 0) -> None:
-        """Closes the connections that have been idle for that long."""
-        try:
-            while self._idle[0][0] <= time.monotonic() - seconds:
-                self._idle.popleft()[1].close()
-        except IndexError:  # There are none left. Other threads take them too.
-            pass
+    def drop_idle(self) -> None:
+        self._idle.drop()
+        self._idle_in_helpers.drop()
 
-    def _ask(self, request: bytes) -> tuple[socket.socket, Answer]:
-        with suppress(IndexError):
-            idle = self._idle.pop()[1]
+    def _ask(self, request: bytes, idle: _IdleLinks, in_helper: bool) -> tuple[Link, Answer]:
+        if link := idle.take():
             with suppress(OSError, NoAnswer):
-                link, answer = _exchange(idle, request)
+                link, answer = _exchange(link, request)
                 if answer.status != 408:  # which is how some servers say goodbye
                     return link, answer
                 link.close()
-            self.drop_idle()  # It had gone stale, so the others will have too.
+            idle.drop()  # It had gone stale, so the others will have too.
         try:
-            return _exchange(self._dial(), request)
+            return _exchange(self._dial(in_helper), request)
         except (OSError, HTTPException, urllib3.exceptions.HTTPError) as error:
-            cause = getattr(error, "reason", None) or type(error).__name__
             refusal = re.search(r"Tunnel connection failed: \d+", str(error))
             through = ", through the proxy" if self._proxy else ""
-            raise NoAnswer(f"{refusal[0] if refusal else cause}{through}") from None
+            raise NoAnswer(f"{refusal[0] if refusal else name_of(error)}{through}") from None
 
-    def _sweep(self) -> None:
-        while self._idle:
-            time.sleep(_IDLE_SECONDS / 3)
-            self.drop_idle(_IDLE_SECONDS)
-        self._sweeping.release()
+    def _dial(self, in_helper: bool) -> Link:
+        if in_helper and (link := self._dial_for_helper()):
+            return link
+        connection = self._connect(with_tls=bool(self._tls))
+        connection.settimeout(self._stall_seconds)
+        return SocketLink(connection)
 
-    def _dial(self) -> socket.socket:
-        if self._proxy and self._proxy.scheme == "https":  # urllib3 checks that one by its host.
-            return self._dial_at(_host_and_port(self._proxy)[0])
+    def _dial_for_helper(self) -> Link | None:
+        with self._connect(with_tls=False) as tcp:
+            host = _host_and_port(self._origin)[0].rstrip(".")
+            return hand_over(tcp, host, self._trust, self._stall_seconds)
+
+    def _connect(self, with_tls: bool) -> socket.socket:
+        if self._proxy and self._has_tls_proxy:  # urllib3 checks that one by its host.
+            return self._connect_to(_host_and_port(self._proxy)[0], with_tls)
         if not (addresses := self._first_host.addresses()):
             raise NoAnswer(f"the {'proxy' if self._proxy else 'host'}'s name is not known")
         for address in addresses[:-1]:
             with suppress(urllib3.exceptions.ConnectTimeoutError):  # or refused, or unreachable
-                return self._dial_at(address)
-        return self._dial_at(addresses[-1])
+                return self._connect_to(address, with_tls)
+        return self._connect_to(addresses[-1], with_tls)
 
-    def _dial_at(self, address: str) -> socket.socket:
+    def _connect_to(self, address: str, with_tls: bool) -> socket.socket:
         origin, first = self._origin, self._proxy or self._origin
         port = _host_and_port(first)[1]
         connection: HTTPConnection
-        if "https" in (origin.scheme, first.scheme):
+        if with_tls:
             connection = HTTPSConnection(
                 address,
                 port,
@@ -222,34 +253,22 @@ class Connections:
         except BaseException:
             connection.close()
             raise
-        link: socket.socket = connection.sock
-        link.settimeout(self._stall_seconds)
-        return link
+        connected: socket.socket = connection.sock
+        return connected
 
 
-def _decrypt_into(link: ssl.SSLSocket, buffer: memoryview) -> int:
-    """Waits for one record, and then reads all that have come in as tight a loop as can be."""
-    read: Callable[..., Any] = link.read  # Given a buffer, it returns a count.
-    filled, wanted = link.recv_into(buffer), len(buffer)
-    if 0 < filled < wanted:
-        stall_seconds = link.gettimeout()
-        link.setblocking(False)
-        try:
-            with suppress(ssl.SSLWantReadError):
-                while filled < wanted and (count := read(wanted - filled, buffer[filled:])):
-                    filled += count
-        finally:
-            link.settimeout(stall_seconds)
-    return filled
-
-
-def _exchange(link: socket.socket, request: bytes) -> tuple[socket.socket, Answer]:
+def _exchange(link: Link, request: bytes) -> tuple[Link, Answer]:
     try:
-        link.sendall(request)
+        link.send(request)
         return link, Answer(link)
     except BaseException:
         link.close()
         raise
+
+
+def _bytes_asked(headers: Mapping[str, str]) -> int:
+    span = re.fullmatch(r"bytes=(\d+)-(\d+)", headers.get("Range", ""))
+    return int(span[2]) + 1 - int(span[1]) if span else 0
 
 
 def _host_and_port(url: urllib3.util.Url) -> tuple[str, int]:
