@@ -12,7 +12,7 @@ from modelshelf_sidecar.contract.errors import BadRequest
 from modelshelf_sidecar.contract.sizes import parse_size
 from modelshelf_sidecar.model_settings.record import MAX_BATCH_DELAY
 
-from ._models.config import Config, Timing, Workers
+from ._models.config import Config, Timing, WorkerSettings
 from ._sidecar.sources import Models, source_flags
 from ._sidecar.transport import Transport
 from .runtimes._base import DEFAULT_BATCH_DELAY, DEFAULT_BATCH_SIZE, Batching
@@ -99,12 +99,12 @@ def _workers(
     load_timeout: float | None,
     call_timeout: float | None,
     runtime: Runtime,
-) -> Workers | None:
+) -> WorkerSettings | None:
     """A model server runs the models in processes of its own, so it needs none."""
     if count is not None and (type(count) is not int or not 0 <= count <= MAX_WORKERS):
         raise BadRequest(f"workers={count!r:.40} must be a whole number from 0 to {MAX_WORKERS}")
     if count and not runtime._is_remote:
-        return Workers(count, environments, load_timeout, call_timeout)
+        return WorkerSettings(count, environments, load_timeout, call_timeout)
     for name, is_given in {
         "environments=": bool(environments),
         "load_timeout=": load_timeout not in (None, LOAD_TIMEOUT),

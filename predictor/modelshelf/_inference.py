@@ -33,7 +33,7 @@ _PROTOCOLS_PARAMETERS = (
 
 
 def serving(model: LocalModel, job: Callable[..., T], *arguments: Any) -> T:
-    """Runs a server's job. Whatever a model raises ends only that, even a KeyboardInterrupt."""
+    """Runs a server's job. Whatever the model raises, even SystemExit, fails only this request."""
     try:
         return job(model, *arguments)
     except ModelShelfError:
@@ -48,8 +48,8 @@ def serving(model: LocalModel, job: Callable[..., T], *arguments: Any) -> T:
 def serving_timed(
     model: LocalModel, job: Callable[..., T], *arguments: Any
 ) -> tuple[T, float, list[int]]:
-    """Also gives the job's turn. All processes of a machine share the monotonic clock."""
-    return serving(model, job, *arguments), model.turn.began, model.turn.batch_sizes
+    """Also gives the job's `JobStats`. All processes of a machine share the monotonic clock."""
+    return serving(model, job, *arguments), model.stats.began, model.stats.batch_sizes
 
 
 def answer_in_json(model: LocalModel, request: Request) -> Any:
@@ -67,7 +67,7 @@ def answer_in_json(model: LocalModel, request: Request) -> Any:
 def answer_in_tensors(
     model: LocalModel, tensors: NamedTensors, parameters: Mapping[str, Any], asked: Sequence[str]
 ) -> dict[str, Any]:
-    """An output that is asked for may be a method. Each of those is one more call."""
+    """A request may name methods as outputs, such as predict_proba. Each takes one more call."""
     signature = model.description.signature
     input, parameters = model_input(signature, tensors), _for_the_model(parameters)
     methods = [
@@ -87,7 +87,7 @@ def answer_in_tensors(
 
 
 def run(model: LocalModel, input: Any, call: Call, in_rows: bool = True) -> Any:
-    """`in_rows` says that tensors have a batch's dimension, should they join a larger batch."""
+    """`in_rows` says that the input is several rows already, which matters if it joins a batch."""
     about = model.description
     joins_a_batch = in_rows and about.signature.takes_tensors and about.batching
     with _blaming_the_input(model):

@@ -42,7 +42,7 @@ def promote(model_uri: Address, version: int | str, label: str = "latest") -> in
 
 
 def rollback(model_uri: Address) -> int:
-    """Makes the version that served before the latest again, and returns it."""
+    """Goes back to the version that served before the latest, and returns its number."""
     from modelshelf_sidecar.tools.publish import labels
 
     return labels.rollback(_store(model_uri))

@@ -22,11 +22,11 @@ _MODELS_AT_ONCE = 256
 
 
 @dataclass(slots=True)
-class Turn:
-    """What a job's caller is told besides its answer."""
+class JobStats:
+    """What the metrics want to know of a job."""
 
-    began: float  # the job, or else its last batch
-    batch_sizes: list[int]  # of those that its calls were the first in, so each is told once
+    began: float  # when it left the queue: its own start, or that of its last batch
+    batch_sizes: list[int]  # Only the first job in a batch notes its size, so each counts once.
 
 
 class _Item(NamedTuple):
@@ -35,7 +35,7 @@ class _Item(NamedTuple):
     call: Call
     future: Future[Any]
     due: float
-    turn: Turn | None
+    stats: JobStats | None
 
 
 @dataclass
@@ -62,14 +62,14 @@ class Batcher:
         input: Any,
         call: Call,
         timeout: float | None,
-        turn: Turn | None = None,
+        stats: JobStats | None = None,
     ) -> Future[Any]:
         assert loaded.description.batching
         size, usual_delay = loaded.description.batching
         max_queued = max(MAX_QUEUED, 2 * size)
         # A short timeout must not pass while the call waits for its batch to fill.
         delay = usual_delay if timeout is None else min(usual_delay, timeout / 2)
-        item = _Item(loaded, input, call, Future(), time.monotonic() + delay, turn)
+        item = _Item(loaded, input, call, Future(), time.monotonic() + delay, stats)
         group = id(loaded.runner._batch_group), size
         with self._lock:
             if (queue := self._queues.get(group)) is None:
@@ -104,7 +104,7 @@ class Batcher:
                 if item.future.begin():
                     alike[_key_of(item.call)].append(item)
             for items in alike.values():
-                _note_turns(items)
+                _note_start(items)
                 self._answer(items)
 
     def _answer(self, batch: list[_Item]) -> None:
@@ -125,12 +125,12 @@ class Batcher:
         self._answer(batch[len(batch) // 2 :])
 
 
-def _note_turns(batch: list[_Item]) -> None:
-    turns, now = [item.turn for item in batch if item.turn], time.monotonic()
-    for turn in turns:
-        turn.began = now
-    if turns:
-        turns[0].batch_sizes.append(len(batch))
+def _note_start(batch: list[_Item]) -> None:
+    jobs, now = [item.stats for item in batch if item.stats], time.monotonic()
+    for stats in jobs:
+        stats.began = now
+    if jobs:
+        jobs[0].batch_sizes.append(len(batch))
 
 
 def _key_of(call: Call) -> object:

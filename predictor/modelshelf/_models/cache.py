@@ -53,7 +53,7 @@ class MemoryCache:
         self._models: OrderedDict[CopyId, LoadedModel] = OrderedDict()  # least recently used first
         self._newest: dict[CopyId, LoadedModel] = {}  # by its own files, whatever it needs
         self._serving: dict[Key, LoadedModel] = {}
-        self._unused: dict[CopyId, tuple[int, float]] = {}  # its hits, and since when it has those
+        self._unused: dict[CopyId, tuple[int, float]] = {}  # each one's hits, and since when
         self._is_closed = False
         self._background = ThreadPool("unload", _REMOTE_UNLOADS_AT_ONCE if meter.is_remote else 1)
         self._reset()
@@ -291,7 +291,7 @@ class MemoryCache:
         self._unload_without_blocking_on_a_server(leaving)
 
     def evict(self, name: str, version: Version, seconds: float) -> None:
-        """Unloads what that stands for; or nothing, if some of it is in use."""
+        """Unloads that version, or all, with their dependents. If one is in use, none goes."""
         with _lock:
             chosen = [
                 loaded
@@ -366,7 +366,11 @@ class MemoryCache:
         return list(dict.fromkeys([*self._with_dependents(needing), *models]))
 
     def _hold_needs(self, key: Key, loaded: LoadedModel) -> None:
-        """Not those that have left since, nor any that its own swap would put behind."""
+        """Keeps the models that it needs loaded.
+
+        It leaves out those that have been unloaded since. It also leaves out the model that it
+        replaces and those that need that one, or it would be out of date as soon as it serves.
+        """
         loaded.needs = {
             its_key: needed
             for its_key, needed in loaded.needs.items()

@@ -26,12 +26,12 @@ class Timing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Workers:
+class WorkerSettings:
     count: int
     environments: Mapping[str, str]  # each one's Python, by its name
     load_timeout: float | None
     call_timeout: float | None
-    shares_libraries: bool = True
+    shares_libraries: bool = True  # They are imported before the fork, so all workers share them.
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Config:
     batching: Batching | None
     timing: Timing
     idle_timeout: float | None = None
-    workers: Workers | None = None
+    workers: WorkerSettings | None = None
 
     @property
     def unloaders(self) -> list[Callable[[Any], object]]:

@@ -28,7 +28,7 @@ class Candidate(NamedTuple):
 
     key: Key
     lower_steps: bool = False  # A lower version stands in for each step that has failed to load.
-    is_update: bool = False  # A model serves the key already, so this is no use of it.
+    is_update: bool = False  # A model serves the key already, so this does not count as a use.
 
     def __str__(self) -> str:
         return "a lower version of a step" if self.lower_steps else f"version {self.key[1]}"
@@ -108,7 +108,7 @@ class FileSource:
         return self._revisions[step.revision_id].failed_as_step
 
     def _earlier_latests(self, name: str) -> list[int]:
-        """Never one that was published as a trial, or rolled back."""
+        """The versions that served before the latest, so no trial and none that was rolled back."""
         with suppress(ModelShelfError):
             status = self._transport.run(calls.model(name, at_source=True))
             if (latest := status["latest"]) is not None:

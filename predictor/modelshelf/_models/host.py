@@ -144,7 +144,7 @@ class ModelHost:
         return self._cache.serves((name, version))
 
     async def names(self) -> list[str]:
-        """Of all the models at the source."""
+        """The names of all the models at the source."""
         models = await self._ask(calls.models(everything=True, brief=True))
         return [model["name"] for model in models]
 
@@ -175,7 +175,7 @@ class ModelHost:
         return sorted({*here, *status["versions"]})
 
     async def load(self, name: str) -> None:
-        """A model that is loaded already is refreshed."""
+        """Loads the model, or refreshes it if it is loaded already."""
         if name in self.loaded():
             await self.in_thread(partial(self.refresh, name))
         else:

@@ -16,7 +16,7 @@ from .._protocols.signature import Call
 from .._threads.deadline import NO_DEADLINE, Deadline
 from .._threads.future import Future
 from ..runtimes._base import RuntimeModel
-from .batching import Batcher, Turn
+from .batching import Batcher, JobStats
 from .loaded import LoadedModel
 from .meter import Growth
 
@@ -32,14 +32,14 @@ class ModelFailed(ModelShelfError):
 class LocalModel:
     """A model of this process, as a job sees it. Its methods block."""
 
-    __slots__ = ("_batcher", "_deadline", "_loaded", "description", "name", "turn")
+    __slots__ = ("_batcher", "_deadline", "_loaded", "description", "name", "stats")
 
     def __init__(
         self, loaded: LoadedModel, batcher: Batcher, deadline: Deadline = NO_DEADLINE
     ) -> None:
         self.name, self.description = loaded.files.name, loaded.description
         self._loaded, self._batcher, self._deadline = loaded, batcher, deadline
-        self.turn = Turn(time.monotonic(), [])
+        self.stats = JobStats(time.monotonic(), [])
 
     def __str__(self) -> str:
         return str(self._loaded.files)
@@ -50,13 +50,15 @@ class LocalModel:
         return self._loaded.runner._predict(input, call)
 
     def call_on_each(self, items: list[Any], call: Call) -> list[Any]:
-        """For a model that batches. None is left running, since the model is held only so long."""
+        """For a model that batches. It waits for all that have begun, even after an error,
+        since the model is held only until this returns.
+        """
         futures: list[Future[Any]] = []
         try:
             for item in items:
                 futures.append(
                     self._batcher.submit(
-                        self._loaded, item, call, self._deadline.timeout, self.turn
+                        self._loaded, item, call, self._deadline.timeout, self.stats
                     )
                 )
             return [self._deadline.wait(future) for future in futures]
@@ -66,7 +68,7 @@ class LocalModel:
 
 
 class ModelInWorker(RuntimeModel):
-    """Stands for a model that a worker has. That batches, and runs the example."""
+    """Stands for a model that a worker has. The worker does the batching and runs the example."""
 
     _may_batch = False
 
@@ -79,7 +81,7 @@ class ModelInWorker(RuntimeModel):
 
     @abstractmethod
     def _last_fault(self) -> Failure | None:
-        """If it has lately crashed, hung or taken too much memory."""
+        """Its last crash, hang or excess of memory, if that was recent."""
 
     @abstractmethod
     def _worker_pids(self) -> list[int]: ...

@@ -10,7 +10,7 @@ from .._threads.pool import NO_LIMIT, ThreadPool
 # This also limits how many models are leased, and so kept on disk, before they can be loaded.
 THREADS_A_POOL = 64
 
-Job = Callable[[], None]
+Work = Callable[[], None]
 
 
 class LoadThreads:
@@ -22,20 +22,20 @@ class LoadThreads:
         self._from_disk = ThreadPool("load-from-disk", THREADS_A_POOL)
         self._unqueued = ThreadPool("load-now", NO_LIMIT)
 
-    def start(self, key: Key, job: Job) -> None:
+    def start(self, key: Key, work: Work) -> None:
         """Only when all the usual threads are taken does it cost a question to the sidecar."""
-        if not self._any.start_if_free(job):
-            self._from_disk.start(partial(self._run_or_queue, key, job))
+        if not self._any.start_if_free(work):
+            self._from_disk.start(partial(self._run_or_queue, key, work))
 
-    def start_now(self, job: Job) -> None:
-        """For a job that another thread waits for. Those threads limit how many there are."""
-        self._unqueued.start(job)
+    def start_now(self, work: Work) -> None:
+        """For work that another thread waits for. Those threads limit how many there are."""
+        self._unqueued.start(work)
 
-    def submit_now(self, job: Job) -> Future[None]:
-        return self._unqueued.submit(job)
+    def submit_now(self, work: Work) -> Future[None]:
+        return self._unqueued.submit(work)
 
-    def _run_or_queue(self, key: Key, job: Job) -> None:
+    def _run_or_queue(self, key: Key, work: Work) -> None:
         if self._is_on_disk(key):
-            job()
+            work()
         else:
-            self._any.start(job)
+            self._any.start(work)

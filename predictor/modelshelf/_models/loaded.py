@@ -33,7 +33,7 @@ class LoadedModel:
 
     model: Any  # as the user's code sees it
     runner: Any  # the RuntimeModel that calls it
-    usual_call: Any  # the same as a function of the input alone; None if its calls are queued
+    usual_call: Any  # a shortcut for a call with no method or parameters; None if it queues
     files: LeaseTree
     description: Description
     size: int = 0  # as it was measured after its load
@@ -42,9 +42,7 @@ class LoadedModel:
     keys: set[Key] = field(default_factory=set)  # those that it serves
     users: list[int] = field(default_factory=list)
     hits: int = 0
-    needs: dict[Key, "LoadedModel"] = field(
-        default_factory=dict
-    )  # They stay for as long as it does.
+    needs: dict[Key, "LoadedModel"] = field(default_factory=dict)  # They stay while it does.
     dependents: int = 0  # the loaded models that need it
 
     @classmethod

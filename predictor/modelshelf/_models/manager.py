@@ -356,7 +356,7 @@ class ModelManager:
     # Evicting, reporting and closing
 
     def evict(self, name: str, version: Version) -> None:
-        """Unloads what that stands for, and ends the model's backoff."""
+        """Unloads that version or all, and ends the model's backoff."""
         with self._lock:
             if any(state.has_miss and state.key[0] == name for state in self._keys.values()):
                 raise ModelInUse(f"this predictor is loading {name!r}: evict it when that is done")
@@ -381,7 +381,7 @@ class ModelManager:
             return {state.key for state in self._keys.values() if state.is_loading}
 
     def failures(self) -> dict[Key, LoadFailure]:
-        """Of loads, and of loaded models that have ended their workers."""
+        """The failed loads, and the faults of loaded models in their workers."""
         faults = {
             key: LoadFailure(Attempt.of(loaded.files), fault)
             for key, loaded in self._cache.serving()

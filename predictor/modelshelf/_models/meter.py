@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelshelf_sidecar.contract.errors import BadRequest
 
@@ -20,6 +20,11 @@ _NOISE_BYTES = 128 << 10
 # A load that imports more modules than this has grown by a library, which is no part of its model.
 _FEW_MODULES = 20
 _MAX_TOLERANCE_FACTOR = 8
+
+
+class ProcessMemory(NamedTuple):
+    resident: int
+    private: int  # the same without mapped files
 
 
 @dataclass(eq=False)
@@ -120,11 +125,11 @@ class MemoryMeter:
         self._last = now
 
     def _in_use(self) -> int:
-        return _host_memory()[0]
+        return _host_memory().resident
 
     def private_bytes(self) -> int:
         """What is in use without mapped files, whose pages come in as other models run."""
-        return _host_memory()[1]
+        return _host_memory().private
 
     def trim(self) -> None:
         # glibc keeps freed memory for itself unless it is told otherwise.
@@ -185,14 +190,13 @@ def meter_for(device: str, is_remote: bool = False) -> MemoryMeter:
     return _CudaMeter(device) if device.startswith("cuda") else MemoryMeter()
 
 
-def _host_memory() -> tuple[int, int]:
+def _host_memory() -> ProcessMemory:
     return memory_of(_process(os.getpid()))
 
 
-def memory_of(process: Any) -> tuple[int, int]:
-    """What it has resident, with and without mapped files."""
+def memory_of(process: Any) -> ProcessMemory:
     memory = process.memory_info()
-    return memory.rss, memory.rss - getattr(memory, "shared", 0)
+    return ProcessMemory(memory.rss, memory.rss - getattr(memory, "shared", 0))
 
 
 @cache

@@ -43,7 +43,7 @@ class TrafficCounts:
         counts = self._one_more(name)
         counts.errors += 1
         counts.last_error = {"status": status, "message": message[:_MAX_MESSAGE], "at": time.time()}
-        if status >= 500 or status == 422:  # Any other is the caller's mistake.
+        if status >= 500 or status == 422:  # Other statuses are the caller's mistakes.
             counts.failures, counts.last_failure = counts.failures + 1, counts.last_error
         self._unreported.add(name)
 

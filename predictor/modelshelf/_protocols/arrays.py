@@ -1,4 +1,4 @@
-"""Makes an array of a given type from what a caller sent, or says why no value may change so."""
+"""Casts what a caller sent to a model's type, and refuses it if that would change a value."""
 
 import reprlib
 from contextlib import suppress
@@ -41,7 +41,7 @@ def cast(name: str, value: Any, spec: Spec) -> Any:
 
 
 def as_array(value: Any) -> Any:
-    """Texts stay objects. NumPy's own would each be as long as the longest, and take in numbers."""
+    """Texts stay objects. NumPy would pad each to the longest, and turn numbers into texts."""
     level = [value]
     for _ in range(_MAX_DIMENSIONS):
         if not (kinds := set(map(type, level))).isdisjoint(_TEXTS):

@@ -29,7 +29,7 @@ class Column(NamedTuple):
     categories: tuple[Any, ...] = ()
     is_required: bool = True
     missing: Any = numpy.nan  # what stood for a missing value in training
-    if_unseen: str = ""  # why a category that it was not trained on is refused, if it is
+    if_unseen: str = ""  # the reason to give for refusing a new category; empty if it takes any
 
     @property
     def takes_texts(self) -> bool:

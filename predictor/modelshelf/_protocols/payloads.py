@@ -39,7 +39,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Rows:
-    """An item of a batch that is known to have a batch's dimension of its own."""
+    """Marks an item of a batch as several rows, and not as one example."""
 
     input: Any
 

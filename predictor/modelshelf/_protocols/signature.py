@@ -48,12 +48,14 @@ class Signature:
     outputs: Mapping[str, Spec] = field(default_factory=dict)  # of the usual call
     # Only these can be called, whatever other attributes the model has.
     methods: Mapping[str | None, Method] = field(default_factory=lambda: {None: Method()})
-    usual: Call = Call()  # noqa: RUF009 (as the model's settings have it)
+    # The method and parameters of a call that names none, from the model's settings.
+    usual: Call = Call()  # noqa: RUF009 (frozen)
     columns: tuple[str, ...] = ()  # those of its one tensor, if its settings name them
     names_outputs: bool = False  # A lone output has the name in `outputs`, and not `output-0`.
     takes_dict: bool = False  # Even a lone tensor must keep its name.
-    allows_tags: bool = True  # A request's parameters that it does not know are not meant for it.
-    never_tags: frozenset[str] = frozenset()  # but for these, which its library does know
+    # A request's unknown parameters are dropped as the client's own tags, and not refused.
+    allows_tags: bool = True
+    never_tags: frozenset[str] = frozenset()  # Its library has these, so they are still refused.
 
     @property
     def takes_tensors(self) -> bool:

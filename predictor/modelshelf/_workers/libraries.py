@@ -21,7 +21,7 @@ THREAD_VARIABLES = (
 
 
 def imported() -> list[str]:
-    """Their modules that this process has."""
+    """The modules of the `SHARED` libraries that this process has imported."""
     return [name for name in list(sys.modules) if name.partition(".")[0] in SHARED]
 
 

@@ -45,7 +45,7 @@ class FilesChanged(ModelShelfError):
 
 
 def pack(value: Any) -> bytes:
-    """By the slower cloudpickle only for a script's own classes, which no import can find."""
+    """cloudpickle is slower, so it is used only for what no import can find, such as a lambda."""
     with suppress(pickle.PicklingError, AttributeError):
         if b"__main__" not in (packed := pickle.dumps(value, _PROTOCOL)):
             return packed

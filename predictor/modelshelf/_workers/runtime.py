@@ -111,7 +111,7 @@ class _PooledModel(ModelInWorker):
         return self._pool.pids_of(self._record)
 
     def _last_fault(self) -> Failure | None:
-        fault = self._record.conduct.last_fault
+        fault = self._record.history.last_fault
         return fault if fault and time.monotonic() < fault.until + _FAULT_SHOWN_SECONDS else None
 
 

@@ -29,13 +29,8 @@ from ._plugins import runtime_from
 
 GATEWAY_ADDRESS = "127.0.0.1:8080"
 
-_OWN = (
-    "listen",
-    "token_file",
-    "preload",
-    "require_preload",
-    "log_format",
-)  # of the settings that serve has too
+# The settings of `serve` that apply to the gateway itself, and not to its sidecar.
+_OWN = "listen", "token_file", "preload", "require_preload", "log_format"
 _OTHERS_BYTES = 384 << 20  # for the gateway itself, its sidecar and the workers' libraries
 _WORKER_BYTES = 256 << 20  # for a worker's calls, and for a library that it imports by itself
 
@@ -51,9 +46,7 @@ def gateway(arguments: Namespace) -> None:
     grpc_address, has_access_log = own.pop("grpc_listen", None), own.pop("access_log", False)
     for address in filter(None, (settings.listen, grpc_address)):
         check_listen(replace(settings, listen=address))
-    if grpc_address and not (
-        find_spec("grpc") and find_spec("google") and find_spec("google.protobuf")
-    ):
+    if grpc_address and not all(map(find_spec, ("grpc", "google", "google.protobuf"))):
         raise BadRequest("--grpc-listen needs the extra `grpc`: pip install 'modelshelf[grpc]'")
     if not find_spec("numpy"):
         raise BadRequest("the gateway needs NumPy: pip install 'modelshelf[gateway]'")

@@ -31,7 +31,7 @@ def promote(arguments: Namespace) -> None:
 
 
 def rollback(arguments: Namespace) -> None:
-    """make the version that served before the latest again; prints the version"""
+    """go back to the version that served before the latest; prints the version"""
     version = _publishing.rollback(arguments.model)
     _show.answer(arguments, {"version": version}, str(version))
 

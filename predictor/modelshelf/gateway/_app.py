@@ -84,7 +84,9 @@ def make_server(
             found = await handle(route, parts, asked, transfer)
         except Exception as caught:
             found = error_answer(request, asked.name, error := caught)
-            traceback.clear_frames(caught.__traceback__)  # They hold the body, in a circle.
+            traceback.clear_frames(
+                caught.__traceback__
+            )  # They hold the body, in a reference cycle.
         finally:
             request_id = observer.id_for(request.headers.get(REQUEST_ID_HEADER) or found.request_id)
             if route and route.is_prediction:

@@ -1,6 +1,6 @@
 """Counts the requests under way and their bytes, to refuse those past the limits.
 
-Nobody gets the last of either: the more a model or a request has, the more it must leave free.
+The more a model or a request holds, the more it must leave free, so none can shut the others out.
 """
 
 import asyncio

@@ -31,13 +31,13 @@ class Observer:
         self._traffic, self._has_access_log = models.traffic, has_access_log
 
     def id_for(self, given: str | None) -> str | None:
-        """The caller's own if it can stand in a header. A new one is of use only with the log."""
+        """The caller's request id, if it fits in a header. Else a new one, if there is a log."""
         if given and _USABLE_ID.fullmatch(given):
             return given
         return secrets.token_hex(8) if self._has_access_log else None
 
     def count(self, request: GatewayRequest, status: int, error: Exception | None) -> None:
-        """For predictions. A name counts by itself only once it is known to be a model's."""
+        """Counts a prediction. Only a real model gets its own series, so typos add none."""
         name, seconds, metrics = request.name, time.monotonic() - request.began, self.metrics
         is_known = (
             request.served_by is not None

@@ -73,7 +73,7 @@ def as_request(parsed: object) -> _InferenceRequest:
 def outputs_for(
     model: LocalModel, inference: _InferenceRequest, binary: memoryview
 ) -> dict[str, Any]:
-    """Over gRPC too."""
+    """Runs the model on a parsed request, for REST and for gRPC."""
     asked = {output.name: output.parameters or {} for output in inference.outputs or ()}
     if any(parameters.get("classification") for parameters in asked.values()):
         raise BadRequest("the parameter classification is not served: ask for the scores")
@@ -183,7 +183,7 @@ def _options(request: GatewayRequest, kind: type[T]) -> T:
 
 
 def _check_sizes(tensors: list[protocol.Tensor]) -> None:
-    """Texts become lists, and a few bytes can describe vast empty ones."""
+    """Texts become Python lists, and a shape like [1000000000, 0] would make a vast one."""
     for tensor in tensors:
         is_costly = tensor.datatype == "BYTES" or 0 in tensor.shape
         if is_costly and math.prod(filter(None, tensor.shape)) > MAX_TEXTS:

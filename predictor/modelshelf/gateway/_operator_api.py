@@ -14,7 +14,7 @@ _SIDECAR_SECONDS = 5
 
 
 async def metrics(own_text: Callable[[], bytes], request: GatewayRequest) -> Answer:
-    """With those of a sidecar of its own, which is on a socket that no scraper reaches."""
+    """It adds the metrics of the gateway's own sidecar, whose socket no scraper can reach."""
     models = request.gateway.models
     text = await models.in_thread(own_text)
     if request.gateway.has_own_sidecar:

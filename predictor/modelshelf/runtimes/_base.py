@@ -70,6 +70,7 @@ class RuntimeModel(ABC):
 
     @property
     def _usual_call(self) -> Callable[[Any], Any] | None:
+        """The quickest way to call it with no method or parameters. None if calls are queued."""
         return self
 
     @property
@@ -88,10 +89,12 @@ class RuntimeModel(ABC):
 
     def _batching(self, predictors: Batching | None) -> Batching | None:
         """The model's own settings take the place of the predictor's."""
+        if not self._may_batch:
+            return None
         size, delay = self._settings.max_batch_size, self._settings.max_batch_delay
         usual = self._own_batching or predictors
-        if not self._may_batch or (size, delay) == (None, None):
-            return usual if self._may_batch else None
+        if (size, delay) == (None, None):
+            return usual
         usual = usual or Batching(DEFAULT_BATCH_SIZE, DEFAULT_BATCH_DELAY)
         return Batching(size or usual.size, usual.delay if delay is None else delay)
 

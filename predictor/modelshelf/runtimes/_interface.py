@@ -73,7 +73,7 @@ class Runtime(ABC):
         """`own` is what the model's modelshelf.yaml says."""
 
     def _load_on(self, base: Any, files: LeaseTree, own: ModelSettings) -> RuntimeModel:
-        """For an adapter, if it is built in. `base` is what `_load` gave for that."""
+        """Loads an adapter, which only built-in runtimes do. `base` is what `_load` gave."""
         raise NotImplementedError
 
     def _unload(self, model: Any) -> None:  # noqa: B027

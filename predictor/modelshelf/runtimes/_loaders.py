@@ -108,7 +108,7 @@ def _parameters_of(function: Any) -> frozenset[str] | None:
 
 
 def _is_for_callers(argument: inspect.Parameter) -> bool:
-    """Not so in `lambda input, model=model: …`, whose default is no value that JSON has."""
+    """Whether a request may set it. One like `model=model` in a lambda only binds an object."""
     usual = argument.default
     is_plain = isinstance(usual, str | int | float | list | tuple | dict | None)
     return argument.kind in _BY_NAME and (is_plain or usual is argument.empty)

@@ -76,7 +76,7 @@ class TensorModel(RuntimeModel):
         if not keys or (are_rows and len(items) == 1):
             return [self._run(item, call) for item in items]
         if len(items) > 1 and not self._has_split_one:
-            # An output may have a batch's length by chance, but not the lengths of two batches.
+            # Checks that the output has a row for each item. At one size it may do so by chance.
             self._run_stacked(items[:1], are_rows, call)
             self._has_split_one = True
         return self._run_stacked(items, are_rows, call)

@@ -50,7 +50,7 @@ class _Json(logging.Formatter):
             "message": record.getMessage(),
             **getattr(record, "facts", {}),
         }
-        # A worker's comes as text.
+        # A worker's traceback comes as text.
         if trace := self.formatException(record.exc_info) if record.exc_info else record.exc_text:
             line["traceback"] = trace
         return json.dumps(line)

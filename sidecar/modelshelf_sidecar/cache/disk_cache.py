@@ -227,7 +227,7 @@ class DiskCache:
             self._writeback.stamp(snapshot.folder)
 
     def rank_like(self, new: Snapshot, old: Snapshot) -> None:
-        """In the order of eviction, since an update is no use of a model."""
+        """Gives it the old one's place in the order of eviction, as an update is not a use."""
         if new.folder and old.folder and self._index.has(new) and self._index.has(old):
             self._order.put_after(new.id, old.id)
             self._writeback.stamp_like(new.folder, old.folder)

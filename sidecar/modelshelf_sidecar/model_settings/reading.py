@@ -47,7 +47,9 @@ def _mlflow_folder(files: ModelFiles, named: str | None) -> str | None:
 
 
 def _overridden(given: Given, later: Given) -> Given:
-    """A format goes with its file and its method, so to name another drops those."""
+    """`later` wins. A new format drops the earlier file, method and task, and a new file drops
+    the earlier format.
+    """
     later = {key: value for key, value in later.items() if value is not None}
     if any(later.get(key, given.get(key)) != given.get(key) for key in ("format", "file")):
         is_new_format = (

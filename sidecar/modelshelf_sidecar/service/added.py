@@ -35,12 +35,8 @@ class AddedModels:
         files: NoteFiles[Registration],
         cache_dir: Path,
     ) -> None:
-        self._allowance, self._catalog, self._table, self._models = (
-            allowance,
-            catalog,
-            table,
-            models,
-        )
+        self._allowance, self._catalog = allowance, catalog
+        self._table, self._models = table, models
         self._files, self._cache_dir = files, cache_dir
         self._configured = frozenset(catalog.named)
         self._added: dict[str, Registration] = {}  # also those that today's settings leave out
@@ -79,7 +75,7 @@ class AddedModels:
             new = Registration(name, with_secrets(location), old.number + 1 if old else 0)
             await self._files.save(new)
             self._added[name] = new
-            self._lead(name, source)
+            self._set_source(name, source)
             if old:
                 self._files.delete(old)
         log.info("added %r, at %s", name, location)
@@ -93,7 +89,7 @@ class AddedModels:
                 return False
             self._files.delete(old)
             if name in self._catalog.named and name not in self._configured:
-                self._lead(name, None)
+                self._set_source(name, None)
             await self._files.flush()
         log.info("removed %r", name)
         return True
@@ -107,8 +103,8 @@ class AddedModels:
         if name in self._configured:
             raise ModelInUse(f"the sidecar's settings name {name!r}: change it there")
 
-    def _lead(self, name: str, source: Source | None) -> None:
-        """A renewed signature leaves the source the same, and then what is cached serves on."""
+    def _set_source(self, name: str, source: Source | None) -> None:
+        """Points the name at the source. If only a signature is new, what is cached serves on."""
         with caused_by("a change of its source"), self._table.using(name) as state:
             if source and source.key == self._catalog.key_of(name):
                 self._catalog.set_source(name, source)

@@ -144,7 +144,7 @@ class Models:
             self._announce(state, state.serving(None), f"no longer has the label {label!r}")
 
     def let_go(self, state: ModelState) -> None:
-        """Before the name leads elsewhere. What only it led to goes, once nobody holds that."""
+        """For a name that will lead elsewhere. Its snapshots go, if no other name has them."""
         model = state.cached
         self._table.unlink(state)
         self._lookups.forget(state)

@@ -39,9 +39,8 @@ class TraceRecorder:
         while True:
             await asyncio.sleep(_WRITE_SECONDS)
             if self._rows:
-                await asyncio.shield(
-                    self.flush()
-                )  # A stop must not lose the rows that it has taken.
+                # A stop must not lose the rows that the flush has taken.
+                await asyncio.shield(self.flush())
 
     async def flush(self) -> None:
         rows, self._rows = self._rows, []
@@ -72,5 +71,5 @@ def _check_is_trace(path: Path) -> None:
 
 
 def _as_text(name: str) -> str:
-    """A spreadsheet would run it as a formula."""
+    """Quotes a name that a spreadsheet would run as a formula."""
     return f"'{name}" if name.startswith(("=", "+", "-", "@")) else name

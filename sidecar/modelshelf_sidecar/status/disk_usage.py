@@ -60,7 +60,7 @@ class Usage:
 
 
 def folded(text: str) -> str:
-    """A name that macOS has uploaded has its accents apart from their letters."""
+    """For a search. macOS writes accents apart from their letters, so they are joined first."""
     return normalize("NFC", text).casefold()
 
 
@@ -122,7 +122,7 @@ class DiskUsage:
         return sorted(segments, key=lambda segment: USES.index(segment["use"])), uses
 
     def _has_problem(self, name: str, use: Use) -> bool:
-        """What is not here is not polled, so nothing would end its error."""
+        """An absent model is not polled, so its error would never end, and expires instead."""
         check = state.check if (state := self._shelf.table.get(name)) else None
         is_past = use == "absent" and check and check.at < time.time() - _PROBLEM_SECONDS
         is_failing = recent_failure(self._shelf.predictors.traffic(name)) is not None

@@ -29,8 +29,8 @@ class Span(Struct):
     miss_seconds: float
     refetches: int
     failed: int
-    refused: int  # those of them that lacked room
-    refused_memory: int = 0  # and those of these that lacked it in memory
+    refused: int  # the failures for lack of room
+    refused_memory: int = 0  # the refusals for lack of memory, and not of disk
     memory_hits: int = 0
     memory_misses: int = 0
     reloads: int = 0

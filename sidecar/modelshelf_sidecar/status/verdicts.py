@@ -7,7 +7,8 @@ from ..shared.text import counted, first_few
 from .disk_usage import Entry
 from .history import Span
 
-# Past this, the 99th percentile waits for a download or a load. The alert for the disk agrees.
+# The share of requests that may be for an evicted model. Past it, the 99th percentile waits for a
+# download or a load. The alert for the disk has the same threshold.
 TOO_MANY_RETURNS = 0.01
 ENOUGH_SECONDS, ENOUGH_REQUESTS = 300, 100  # to call a budget large enough
 _SLOWEST = 3

@@ -152,7 +152,7 @@ def route(
 
 @route("POST", "/v1/models/{name}/load")
 async def load(service: Service, name: str, body: LoadBody, query: LoadQuery) -> wire.Loaded:
-    """Gives the path of a model's files, fetching them first if need be. An `update` is no use."""
+    """Gives the path of a model's files, fetching them if need be. An `update` is not a use."""
     version = parse_version(body.version)
     return await service.shelf.load(
         name, version, body.lease_seconds, body.timeout, not query.update

@@ -37,7 +37,7 @@ class Forwarder(logging.Handler):
 
 
 def set_warning_filters() -> None:
-    """Python's usual five as one, since scikit-learn sets each anew for every tree of a forest."""
+    """One filter in place of Python's five, since scikit-learn copies them for every tree."""
     if not sys.warnoptions:
         hidden: Any = DeprecationWarning, PendingDeprecationWarning, ImportWarning, ResourceWarning
         warnings.resetwarnings()

@@ -55,7 +55,7 @@ class Models:
         return Ready(self._meter.capacity(), self._new_modules())
 
     def expect(self, copy: int) -> None:
-        """In the order of the messages, so that an adapter's load finds that of its base."""
+        """Notes a load before its thread starts, so that an adapter can wait for its base's."""
         self._loading[copy] = threading.Event()
 
     def load(self, copy: int, load: Load) -> Opened:

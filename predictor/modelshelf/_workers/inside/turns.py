@@ -15,7 +15,7 @@ from ..._threads.pool import NO_LIMIT, ThreadPool
 from ..activity import MAX_RUNNING
 
 _TURN_SECONDS = 0.01  # A call that has run this long no longer holds other models back.
-# The worker's calls are taken to wait if it uses this little of a core, until it uses that much.
+# Shares of a core. Below the first, the calls count as waiting, until the worker passes the second.
 _IDLE, _BUSY = 0.2, 0.4
 _LOOK_SECONDS = 0.02
 _COMPUTING = 0.02  # A call that has lately had less of a core than this is waiting.

@@ -36,7 +36,7 @@ class Balancer:
         self, waiting: Counter[Model], worker: Worker, cache: MemoryCache, now: float
     ) -> None:
         for model, count in waiting.most_common():
-            is_hot = count > 1 or len(waiting) == 1  # Only such is worth evicting others for.
+            is_hot = count > 1 or len(waiting) == 1  # Others are evicted only for a hot one.
             if _may_copy(model, now) and cache.has_room(model.size, by_evicting=is_hot):
                 with suppress(ModelShelfError):
                     if target := self._idler_than(worker, model):
@@ -98,7 +98,7 @@ def _note_load(worker: Worker, our_seconds: float) -> Counter[Model]:
 
 
 def _may_copy(model: Model, now: float) -> bool:
-    """Not one that hangs, which would only tie up another worker, and no adapter."""
+    """Adapters get no copies. Nor does a model that hangs, which would tie up another worker."""
     if model.base:
         return False
     is_answering = now - model.answered_at < IDLE_COPY_SECONDS

@@ -15,8 +15,8 @@ _COPY_RETRY_SECONDS = 60
 
 class Dispatcher:
     def __init__(self, workers: Workers) -> None:
-        self.backed_up: set[Model] = set()  # Those have calls or a first load that must wait.
-        self.resized: set[Model] = set()  # The cache may count too little or too much for those.
+        self.backed_up: set[Model] = set()  # with calls or a first load still waiting
+        self.resized: set[Model] = set()  # whose size has changed since the cache was told
         self._workers, self._numbers = workers, itertools.count(1)
 
     def dispatch(self, model: Model) -> None:
@@ -53,7 +53,7 @@ class Dispatcher:
         return copy
 
     def drop(self, copy: Copy) -> None:
-        """Its calls under way still get their answers."""
+        """Gives the copy no more calls, and unloads it once those under way have been answered."""
         if not copy.is_dropped:
             copy.is_dropped = True
             copy.model.copies.remove(copy)
@@ -63,7 +63,7 @@ class Dispatcher:
             self._unload_if_idle(copy)
 
     def fail(self, model: Model, error: ModelShelfError) -> None:
-        """All that waits for the model."""
+        """Fails the model's first load if that is under way, and the calls that wait for it."""
         if not model.first_load.done:
             model.first_load.fail(error)
         while model.waiting:
@@ -71,7 +71,7 @@ class Dispatcher:
         self.backed_up.discard(model)
 
     def forget(self, copy: Copy) -> None:
-        """Its worker no longer has it."""
+        """For a copy that its worker no longer has."""
         copy.is_loaded = False
         self.drop(copy)
         if copy in (worker := copy.worker).copies:
@@ -97,10 +97,10 @@ class Dispatcher:
         copy.used_at = model.answered_at = time.monotonic()
         if not has_failed:
             copy.succeeded_at = copy.used_at
-        if model.conduct.last_fault or model.conduct.kills:
-            model.conduct.kills = 0
-            if not (has_failed or model.conduct.faults.backing_off(None)):
-                model.conduct.faults.clear_all()
+        if model.history.last_fault or model.history.kills:
+            model.history.kills = 0
+            if not (has_failed or model.history.faults.backing_off(None)):
+                model.history.faults.clear_all()
         if copy.is_dropped:
             self._unload_if_idle(copy)
         if model.waiting:
@@ -117,7 +117,7 @@ class Dispatcher:
             model.may_copy_at = time.monotonic() + _COPY_RETRY_SECONDS
             if was_needed and not any(map(_is_usable, model.copies)):
                 if model.opened:
-                    model.conduct.note_fault(outcome)
+                    model.history.note_fault(outcome)
                 self.fail(model, outcome)
             return
         copy.is_loaded, copy.used_at = True, time.monotonic()

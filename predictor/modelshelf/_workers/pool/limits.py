@@ -10,7 +10,7 @@ from modelshelf_sidecar.contract.errors import ModelTooLarge
 from modelshelf_sidecar.contract.sizes import format_size
 
 from ..._models.budget import Budget
-from ..._models.config import Workers as Settings
+from ..._models.config import WorkerSettings
 from ..._models.container import container_capacity
 from ..._models.meter import memory_of
 from ..channel import Kind
@@ -21,7 +21,8 @@ from .workers import Workers
 log = logging.getLogger("modelshelf")
 
 TICK_SECONDS = 0.05
-# In ticks, so that a pause of the whole container does not count.
+# How long a worker may be silent until its calls' times are in doubt, until others take its calls,
+# and until it is ended. They are in ticks, so that a pause of the whole container does not count.
 _QUIET_TICKS, _STALLED_TICKS, _LOST_TICKS = 6, 20, 100
 START_SECONDS = 300
 
@@ -33,7 +34,7 @@ _NOTABLE_BYTES = 64 << 20
 
 
 class Limits:
-    def __init__(self, settings: Settings, workers: Workers, recovery: Recovery) -> None:
+    def __init__(self, settings: WorkerSettings, workers: Workers, recovery: Recovery) -> None:
         self._settings, self._workers, self._recovery = settings, workers, recovery
         self.timeouts: Counter[str] = Counter()  # by "load" and "call"
         self._machine, self._this_process = container_capacity().bytes, psutil.Process(os.getpid())
@@ -51,7 +52,7 @@ class Limits:
         is_crowded = len({task.copy.model for task in running}) > 1
         for task in running:
             task.began = task.began or now
-            task.company += 1 if is_crowded else -1
+            task.shared_ticks += 1 if is_crowded else -1
         if worker.is_stalled and worker.process.is_stopped():
             self._recovery.replace(worker, "was stopped")
         elif overdue := next((t for t in running if self._is_overdue(worker, t, now)), None):
@@ -102,14 +103,17 @@ class Limits:
             return
         name = task.kind.name.lower()
         what = f"took over {self._limit_for(task):g} s for a {name}, which is the {name}_timeout"
-        if task.company > 0:  # Its neighbours may be what slows it down.
+        if task.shared_ticks > 0:  # Its neighbours may be what slows it down.
             self._recovery.replace(worker, f"was ended, as {task.copy.model} {what}")
         else:
             self.timeouts[name] += 1
-            self._recovery.convict(worker, task.copy.model, what)
+            self._recovery.blame(worker, task.copy.model, what)
 
     def _work_around(self, worker: Worker, running: list[Task]) -> None:
-        """A load often holds the GIL for seconds, and is too costly to do twice without need."""
+        """Moves a stalled worker's tasks to others.
+
+        Running loads stay at first: they often hold the GIL for seconds, and are costly to repeat.
+        """
         is_lost = worker.silent_ticks >= _LOST_TICKS
         loads_may_stay = not is_lost or _sole_runner(worker)
         staying = {task for task in running if task.kind is Kind.LOAD and loads_may_stay}
@@ -119,17 +123,21 @@ class Limits:
             self._recovery.replace(worker, "was ended, as it did not answer")
 
     def _free(self, worker: Worker, what: str) -> None:
-        """A sole runner is to blame only if it is loading: a call may have met another's leak."""
+        """Ends a worker that takes too much memory.
+
+        The one model running in a shared worker is blamed only for a load, since during a call the
+        memory may be what another has leaked.
+        """
         is_loading = any(task.kind is Kind.LOAD for task in worker.running())
         culprit = worker.only_for or (_sole_runner(worker) if is_loading else None)
         if culprit and worker.tasks:
-            self._recovery.convict(worker, culprit, what, ModelTooLarge)
+            self._recovery.blame(worker, culprit, what, ModelTooLarge)
         else:
             self._recovery.replace(worker, f"was ended, as it {what}")
 
     def _is_machine_full(self) -> bool:
         """The workers of one environment share most of what they had at their start."""
-        in_use = memory_of(self._this_process)[1] + _OTHERS_BYTES
+        in_use = memory_of(self._this_process).private + _OTHERS_BYTES
         shared: dict[object, int] = {}
         for worker in self._workers:
             baseline = worker.process.activity.baseline

@@ -18,7 +18,7 @@ from modelshelf_sidecar.shared.backoff import Failures
 from modelshelf_sidecar.shared.bounded import BoundedDict
 
 from ..._models.cache import MemoryCache
-from ..._models.config import Workers as Settings
+from ..._models.config import WorkerSettings
 from ..._models.container import Capacity
 from ..._sidecar.lease_tree import LeaseTree, RevisionId
 from ..._threads.fork import after_fork
@@ -29,7 +29,7 @@ from ..payloads import FilesChanged, Ready, unpack
 from .balancer import Balancer
 from .dispatcher import Dispatcher
 from .limits import START_SECONDS, TICK_SECONDS, Limits
-from .records import Conduct, Copy, Model, PendingCall, Worker
+from .records import Copy, FaultHistory, Model, PendingCall, Worker
 from .recovery import Recovery
 from .workers import Workers
 
@@ -41,10 +41,10 @@ _UNLOAD_SECONDS = 1  # A load that needs the room waits no longer for a worker t
 
 
 class Pool:
-    def __init__(self, settings: Settings, set_up: bytes) -> None:
+    def __init__(self, settings: WorkerSettings, set_up: bytes) -> None:
         self._settings, self._set_up = settings, set_up
         self._models: set[Model] = set()
-        self._conduct: BoundedDict[RevisionId, Conduct] = BoundedDict(_REMEMBERED_REVISIONS)
+        self._histories: BoundedDict[RevisionId, FaultHistory] = BoundedDict(_REMEMBERED_REVISIONS)
         self._cache: MemoryCache | None = None
         self._first_start: Future[Capacity] = Future()
         self._is_closing, self._keeps_one_ready = False, True
@@ -98,18 +98,20 @@ class Pool:
         with self._lock:
             if self._is_closing:
                 raise BadRequest("this predictor is closed: make a new one")
-            conduct = self._conduct.get(files.revision_id) or Conduct(Failures(1), Failures(1))
-            self._conduct[files.revision_id] = conduct
+            history = self._histories.get(files.revision_id) or FaultHistory(
+                Failures(1), Failures(1)
+            )
+            self._histories[files.revision_id] = history
             environment = self._workers.environments[settings.environment]
             environment.share(libraries)
-            self._models.add(model := Model(files, settings, environment, conduct, base))
+            self._models.add(model := Model(files, settings, environment, history, base))
             self._dispatcher.dispatch(model)
         return model
 
     def call(self, model: Model, payload: bytes) -> Future[Any]:
         call = PendingCall(payload, Future())
         with self._lock:
-            if model.conduct.last_fault and (fault := model.conduct.faults.backing_off(None)):
+            if model.history.last_fault and (fault := model.history.faults.backing_off(None)):
                 wait = fault.until - time.monotonic()
                 raise ModelNotReady(f"{fault.message}; it is tried again in {wait:.1f} s")
             if model not in self._models:

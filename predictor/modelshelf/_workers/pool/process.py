@@ -62,14 +62,14 @@ class Process:
 
     @property
     def flaw(self) -> ModelShelfError | None:
-        """Of its environment, if that is why it never started."""
+        """What is wrong with its environment, if that is why it never started."""
         return self._server.flaw
 
     def bytes_beyond_baseline(self) -> int:
         """What its models and their calls take."""
         with suppress(psutil.Error):
             if handle := self._found():
-                return max(memory_of(handle)[1] - self.activity.baseline, 0)
+                return max(memory_of(handle).private - self.activity.baseline, 0)
         return 0
 
     def is_stopped(self) -> bool:

@@ -17,8 +17,8 @@ from .process import Process
 
 
 @dataclass(eq=False, slots=True)
-class Conduct:
-    """What one revision has done to workers. It outlasts an unload."""
+class FaultHistory:
+    """The crashes, hangs and leaks of one revision. It is remembered after an unload."""
 
     isolation: Failures[None]  # While this backs off, the revision has workers of its own.
     faults: Failures[None]  # While this backs off, its calls are refused.
@@ -44,15 +44,15 @@ class Model:
     files: LeaseTree
     settings: ModelSettings
     environment: Environment
-    conduct: Conduct
-    base: "Model | None" = None  # of an adapter: each of its copies needs one of that beside it
+    history: FaultHistory
+    base: "Model | None" = None  # of an adapter, which needs a copy of it in the same worker
     first_load: Future[Opened] = field(default_factory=Future)
     opened: Opened | None = None
     copies: list["Copy"] = field(default_factory=list)
     waiting: deque[PendingCall] = field(default_factory=deque)  # not yet sent to a worker
     answered_at: float = 0
     may_copy_at: float = 0  # A copy has failed to load, so none is tried until then.
-    counted_extra: int = 0  # as the cache has it
+    counted_extra: int = 0  # the bytes of further copies and of leaks that the cache counts
 
     def __str__(self) -> str:
         return str(self.files)
@@ -70,7 +70,7 @@ class Model:
 
     @property
     def is_isolated(self) -> bool:
-        return self.conduct.isolation.backing_off(None) is not None
+        return self.history.isolation.backing_off(None) is not None
 
 
 @dataclass(eq=False, slots=True)
@@ -86,7 +86,7 @@ class Copy:
     tasks: int = 0
     succeeded_at: float = 0
     grown: int = 0  # the bytes that it has kept from its calls
-    first_gain: int = 0  # the first of those, which may be weights that it loads late
+    first_gain: int = 0  # the first growth, which is no leak if it loads weights late
     unloaded: Future[None] = field(default_factory=Future)
     base: "Copy | None" = None
     dependents: set["Copy"] = field(default_factory=set)
@@ -111,7 +111,7 @@ class Task:
     copy: Copy
     call: PendingCall | None = None
     began: float | None = None  # when it was first seen running
-    company: int = 0  # at how many more ticks another model was running too than was not
+    shared_ticks: int = 0  # those at which another model ran too, less those at which none did
     is_moved: bool = False  # Another worker has been given the same.
 
 
@@ -120,20 +120,20 @@ class Worker:
     process: Process
     environment: Environment
     only_for: Model | None  # None if models share it
-    modules: int  # how many of its environment's it has
+    modules: int  # how many of its environment's shared modules it has imported
     since: float  # when it was started, or else when it last became empty
     copies: set[Copy] = field(default_factory=set)  # with the dropped ones that it still has
     tasks: dict[int, Task] = field(default_factory=dict)
     is_ready: bool = False
     is_used: bool = False
-    is_stalled: bool = False  # It cannot run Python, so shared ones get no tasks.
+    is_stalled: bool = False  # It runs no Python just now. A shared worker then gets no tasks.
     is_retired: bool = False  # It gets no models, and ends once it has none.
     has_ended: bool = False
     # What the supervisor has seen.
     beats: int = 0
     silent_ticks: int = 0
     load: float = 0  # a moving average of its calls under way
-    behind: float = 0  # the same of whether it was what calls waited for
+    behind: float = 0  # a moving average, from 0 to 1, of whether calls were waiting for it
     cpu_seconds: float = 0
 
     def __str__(self) -> str:

@@ -20,7 +20,7 @@ from .workers import Workers
 log = logging.getLogger("modelshelf")
 
 _SUSPECTED = Backoff(10, 4, 3600)
-_CONVICTED = Backoff(3600, 1, 3600)
+_BLAMED = Backoff(3600, 1, 3600)
 _LAST_USED = 4
 _KILLS = 4  # SIGKILL may come from outside, but not this often in a row.
 
@@ -31,20 +31,20 @@ class Recovery:
         self.deaths = 0
 
     def worker_ended(self, worker: Worker, code: int | None) -> None:
-        """By itself, or by something outside."""
+        """For a worker that has crashed, or that something outside has killed."""
         how, has_crashed = f"ended with {ending(code)}", code not in (None, -signal.SIGKILL)
         if not worker.is_ready:
             self._workers.note_failed_start(worker, worker.process.flaw or f"each {how}")
         elif (model := worker.only_for) and (worker.tasks or (has_crashed and worker.copies)):
-            model.conduct.kills += 1
-            if has_crashed or model.conduct.kills >= _KILLS:
-                self.convict(worker, model, f"crashed: its worker {how}")
+            model.history.kills += 1
+            if has_crashed or model.history.kills >= _KILLS:
+                self.blame(worker, model, f"crashed: its worker {how}")
                 return
         elif has_crashed and worker.copies and not worker.running():
             how += f" between calls; it last ran {self._suspect_the_last(worker)}"
         self.replace(worker, how)
 
-    def convict(
+    def blame(
         self,
         worker: Worker,
         model: Model,
@@ -57,9 +57,9 @@ class Recovery:
             error = kind(f"cannot load {model}: it {what}")
         else:
             error = ModelFailed(f"{model} {what}")
-            model.conduct.note_fault(error)
+            model.history.note_fault(error)
         log.error("%s", error)
-        self._isolate(model, _CONVICTED)
+        self._isolate(model, _BLAMED)
         self._dispatcher.fail(model, error)
         for task in tasks:
             task.is_moved = True
@@ -83,7 +83,7 @@ class Recovery:
         self.move(tasks, running)
 
     def move(self, tasks: list[Task], running: set[Task]) -> None:
-        """Gives the tasks to other workers. If the first still answers a call, that counts."""
+        """Gives the tasks to other workers. A call takes whichever answer comes first."""
         for task in reversed(tasks):
             task.is_moved, model = True, task.copy.model
             if task in running and not model.is_isolated:
@@ -96,7 +96,7 @@ class Recovery:
             self._dispatcher.dispatch(model)
 
     def retire(self, worker: Worker) -> None:
-        """It ends once its calls have."""
+        """Ends the worker once its calls under way have been answered."""
         worker.is_retired = True
         for copy in list(worker.copies):
             self._dispatcher.drop(copy)
@@ -108,8 +108,8 @@ class Recovery:
         """Only the end of a process is sure to free such memory. No call fails."""
         error = ModelShelfError(f"{model} {what}, so it is loaded anew, in a worker of its own")
         log.warning("%s", error)
-        model.conduct.note_fault(error, backs_off=False)
-        self._isolate(model, _CONVICTED)
+        model.history.note_fault(error, backs_off=False)
+        self._isolate(model, _BLAMED)
         self.retire(worker)
 
     def _suspect_the_last(self, worker: Worker) -> str:
@@ -120,6 +120,6 @@ class Recovery:
         return ", ".join(str(copy.model) for copy in last)
 
     def _isolate(self, model: Model, backoff: Backoff) -> None:
-        model.conduct.isolation.record(None, ModelShelfError(), backoff)
+        model.history.isolation.record(None, ModelShelfError(), backoff)
         for copy in [copy for copy in model.copies if not copy.worker.only_for]:
             self._dispatcher.drop(copy)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from modelshelf_sidecar.contract.errors import ModelNotReady, ModelShelfError
 from modelshelf_sidecar.shared.backoff import Backoff, Failures
 
-from ..._models.config import Workers as Settings
+from ..._models.config import WorkerSettings
 from ..._models.container import container_cores
 from ..channel import Kind
 from .environment import Environment
@@ -23,7 +23,9 @@ _FAILED_STARTS = 5  # Fewer in a row may be bad luck.
 
 
 class Workers:
-    def __init__(self, settings: Settings, set_up: bytes, listen: Callable[[Worker], None]) -> None:
+    def __init__(
+        self, settings: WorkerSettings, set_up: bytes, listen: Callable[[Worker], None]
+    ) -> None:
         """`set_up` is each worker's first message."""
         self.count, self._set_up, self._listen = settings.count, set_up, listen
         threads = max(container_cores() // settings.count, 1)
@@ -92,7 +94,7 @@ class Workers:
             worker.modules = len(worker.environment.modules)
 
     def note_failed_start(self, worker: Worker, cause: ModelShelfError | str) -> None:
-        """An error is certain to come again. After a mere cause, another try is worth it."""
+        """An error would come again, so starts back off at once. A text may be only bad luck."""
         self._failed_starts[worker.environment] += 1
         if isinstance(cause, ModelShelfError):
             self._give_up(worker.environment, cause)
@@ -100,7 +102,7 @@ class Workers:
             self._give_up(worker.environment, _no_start(cause))
 
     def failure_to_start(self, environment: Environment) -> ModelShelfError | None:
-        """Until one has started again."""
+        """Why the last start failed, until a worker has started again."""
         return failure.error() if (failure := self._failures.last(environment)) else None
 
     def end(self, worker: Worker) -> None:

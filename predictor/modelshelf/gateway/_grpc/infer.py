@@ -12,7 +12,7 @@ from ..._protocols import tensors as protocol
 from .._open_inference import as_request, outputs_for
 from .._routes import Answer
 
-# The field that holds each datatype's values, which is named by its own type. FP16 has none.
+# The field that holds each datatype's values, under NumPy's name for its type. FP16 has none.
 _FIELDS = {
     "BOOL": "bool",
     "BYTES": "object",

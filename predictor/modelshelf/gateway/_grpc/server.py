@@ -30,7 +30,8 @@ _CODES = {
     507: grpc.StatusCode.RESOURCE_EXHAUSTED,
 }
 _ID, _VERSION = REQUEST_ID_HEADER.lower(), VERSION_HEADER.lower()
-_MAX_DETAILS = 700  # characters: they travel as metadata, of which a client takes 8 KiB
+# An error's text travels as metadata, of which a client takes 8 KiB. Escaping can triple its bytes.
+_MAX_DETAILS_BYTES = 2000
 _GOODBYE_SECONDS = 2
 
 
@@ -38,12 +39,8 @@ class GrpcServer(grpc.GenericRpcHandler):  # type: ignore[misc]
     def __init__(
         self, gateway: Gateway, guard: Guard, limiter: RequestLimiter, observer: Observer
     ) -> None:
-        self._gateway, self._guard, self._limiter, self._observer = (
-            gateway,
-            guard,
-            limiter,
-            observer,
-        )
+        self._gateway, self._guard = gateway, guard
+        self._limiter, self._observer = limiter, observer
         options = {
             "grpc.max_receive_message_length": MAX_BODY_BYTES,
             "grpc.max_connection_idle_ms": int(gateway.timeouts.keep_alive * 1000),
@@ -103,7 +100,9 @@ class GrpcServer(grpc.GenericRpcHandler):  # type: ignore[misc]
         except Exception as caught:
             said = explained(error := caught, request.name, method)
             status = said.status
-            traceback.clear_frames(caught.__traceback__)  # They hold the body, in a circle.
+            traceback.clear_frames(
+                caught.__traceback__
+            )  # They hold the body, in a reference cycle.
         finally:
             request_id = self._observer.id_for(request_id)
             if call.handler is model_infer:
@@ -114,11 +113,12 @@ class GrpcServer(grpc.GenericRpcHandler):  # type: ignore[misc]
         context.set_trailing_metadata([(k, str(v)) for k, v in told if v is not None])
         if status != 200:
             code = _CODES.get(status, grpc.StatusCode.INTERNAL)
-            await context.abort(code, said.message[:_MAX_DETAILS].encode(errors="replace").decode())
+            details = said.message.encode(errors="replace")[:_MAX_DETAILS_BYTES]
+            await context.abort(code, details.decode(errors="ignore"))
         return answer
 
     async def _answer(self, call: Call, request: GatewayRequest, held: Held) -> bytes:
-        # grpcio has it too, and a worker is sent a copy.
+        # Three times the body, since grpcio keeps a copy and a worker is sent one.
         self._limiter.hold(held, min(3 * len(request.body), self._limiter.max_bytes_a_request))
         try:
             with self._limiter.counting_place(request.name):

@@ -147,7 +147,7 @@ class Reports:
 
 
 def _was_used(entry: Served, earlier: list[Served]) -> bool:
-    """An update is no use, though it holds the old model and gives the new one a new count."""
+    """Whether it was called since the last report. The hold that an update takes is no call."""
     same = (
         e for e in earlier if (asked_in(e), e["revision"]) == (asked_in(entry), entry["revision"])
     )

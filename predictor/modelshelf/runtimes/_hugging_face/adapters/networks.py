@@ -37,7 +37,7 @@ def template_for(base: Pretrained, kind: Any, options: Options) -> Template:
 
 
 def network_like(template: Template, own: Mapping[str, Any], config: Any = None) -> Any:
-    """With `own` tensors in place of the template's of those names."""
+    """A new network that shares the template's tensors, except those that `own` replaces."""
     model = template.network
     with building, torch.device("meta"):
         network = type(model)(config or copy.deepcopy(model.config))

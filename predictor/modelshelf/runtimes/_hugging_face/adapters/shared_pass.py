@@ -40,7 +40,7 @@ class _RowsMixed(Exception):
 
 
 def low_rank_layers(backbone: Any) -> dict[str, Any] | None:
-    """None unless each only adds a product to its layer's output, which DoRA's do not."""
+    """The LoRA layers by name. None if one does more than add to an output, as DoRA's do."""
     layers = {n: m for n, m in backbone.named_modules() if isinstance(m, BaseTunerLayer)}
     are_plain = all(type(m) is lora.Linear and not m.lora_variant for m in layers.values())
     return layers if are_plain else None
@@ -58,7 +58,7 @@ def run_together(backbone: Any, members: list[Member]) -> list[Any]:
 
 
 def _tokens_of(member: Member) -> dict[str, Any]:
-    """Empty if it sends its backbone nothing, or more than tokens."""
+    """What the call would send its backbone. Empty unless that is just tokens."""
 
     def stop(input_ids: Any = None, *more: Any, **named: Any) -> None:
         given = {"input_ids": input_ids, **named}
@@ -76,7 +76,7 @@ def _tokens_of(member: Member) -> dict[str, Any]:
 
 
 def _alike(tokens: list[dict[str, Any]], may_pad: bool) -> list[list[int]]:
-    """Those of about one length, so that one long text does not have all others padded to it."""
+    """Groups the calls by length, so that one long text does not have all others padded to it."""
     groups = defaultdict(list)
     for index, own in enumerate(tokens):
         if own:
