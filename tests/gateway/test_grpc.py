@@ -36,6 +36,8 @@ def models(tmp_path):
 
 
 def test_typed_tensors_and_each_kind_of_refusal(gateway, models):
+    from support.grpc_client import messages, request_for
+
     served = gateway("--models", models, *LOADER, *GRPC)
     with connect(served) as client:
         for datatype, data in [("INT8", [-128]), ("UINT64", [2**64 - 1]), ("BYTES", ["é", ""])]:
@@ -44,12 +46,16 @@ def test_typed_tensors_and_each_kind_of_refusal(gateway, models):
             ("echo", [tensor([300], "INT8")], "INVALID_ARGUMENT: the input 'x' takes int8"),
             ("echo", [tensor(shape=[2])], "INVALID_ARGUMENT: the tensor 'x' has 1 values"),
             ("echo", [tensor(), tensor()], "INVALID_ARGUMENT: the tensor 'x' is given twice"),
+            ("echo", [tensor(shape=[-1])], "INVALID_ARGUMENT: the tensor 'x' has a negative"),
             ("", [tensor()], "INVALID_ARGUMENT: no model is named"),
             ("é" * 100, [tensor()], "NOT_FOUND: there is no model"),
             ("nonsense", [tensor()], "FAILED_PRECONDITION: cannot load"),
             ("fail", [tensor()], "INTERNAL: 'fail' version 1 failed with ZeroDivisionError"),
         ]:
             assert refusal(client.infer, name, tensors).startswith(said)
+        raw = request_for("echo", [tensor()], is_raw=True)
+        (both := messages.parsed("InferRequest", raw)).inputs[0].contents.int64.append(2)
+        assert "both contents and" in refusal(client.method("ModelInfer"), both.SerializeToString())
         assert "not of the Open" in refusal(client.method("ModelInfer"), b"\xff\xff")
         assert "RESOURCE_EXHAUSTED" in refusal(client.method("ModelInfer"), bytes(65 * MiB))
         assert "UNIMPLEMENTED" in refusal(client.method("ModelStreamInfer"), b"")
@@ -57,7 +63,7 @@ def test_typed_tensors_and_each_kind_of_refusal(gateway, models):
     counted = served.metrics()
     assert [counted[f"requests_total:{key}"] for key in ("200:echo", "400:echo", "404:")] == [
         3,
-        3,
+        5,
         1,
     ]
 

@@ -53,6 +53,7 @@ def _as_in_rest(sent: Any) -> dict[str, Any]:
         )
     inputs = []
     for number, tensor in enumerate(sent.inputs):
+        _check(tensor, is_raw=bool(sent.raw))
         parameters = _parameters(tensor)
         parameters["binary_data_size"] = len(sent.raw[number]) if sent.raw else None
         inputs.append(
@@ -66,6 +67,14 @@ def _as_in_rest(sent: Any) -> dict[str, Any]:
         )
     outputs = [{"name": asked.name, "parameters": _parameters(asked)} for asked in sent.outputs]
     return {"inputs": inputs, "outputs": outputs, "parameters": _parameters(sent)}
+
+
+def _check(tensor: Any, is_raw: bool) -> None:
+    what = f"the tensor {tensor.name!r:.80}"
+    if is_raw and tensor.contents.ListFields():
+        raise BadRequest(f"{what} has both contents and raw_input_contents: send one of them")
+    if min(tensor.shape, default=0) < 0:
+        raise BadRequest(f"{what} has a negative length in its shape: give its real lengths")
 
 
 def _typed(tensor: Any) -> Any:
