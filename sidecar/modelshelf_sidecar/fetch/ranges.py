@@ -18,9 +18,8 @@ MAX_RANGE = 16 << 20
 
 
 def least_range(fetch_bytes: int) -> int:
-    """A store limits each connection's speed, so a small fetch too is cut into up to four parts."""
-    finer = (size for size in (MIN_RANGE // 4, MIN_RANGE // 2) if fetch_bytes <= 4 * size)
-    return next(finer, MIN_RANGE)
+    """A store limits each connection's speed, so even a small fetch gains from a few ranges."""
+    return MIN_RANGE // 2 if fetch_bytes <= 2 * MIN_RANGE else MIN_RANGE
 
 
 class RangedCopy:
