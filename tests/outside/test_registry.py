@@ -101,7 +101,7 @@ def test_each_kind_of_address_and_label(registry, proxy, serve, name):
     assert (checked.returncode, "one model" in checked.stdout) == (0, True), checked.stdout
 
 
-@pytest.mark.parametrize("place", ["proxy", "bucket", "path", "run", "copy"])
+@pytest.mark.parametrize("place", ["proxy", "bucket", "path", "run", "logged", "copy"])
 def test_files_come_from_where_the_registry_says(registry, proxy, serve, s3, name, tmp_path, place):
     if place == "bucket":
         (bucket := s3.bucket()).put({f"x/{file}": data for file, data in FILES.items()})
@@ -115,6 +115,14 @@ def test_files_come_from_where_the_registry_says(registry, proxy, serve, s3, nam
         source = registry.upload(FILES)
     if place == "run":
         source = f"runs:/{source.split('/')[2]}/model"
+    if place == "logged":  # The run has no such folder, but has logged a model of that name.
+        run_id = source.split("/")[2]
+        about = {"experiment_id": "0", "name": "logged", "source_run_id": run_id}
+        info = registry.call("POST", "logged-models", **about)["model"]["info"]
+        outputs = [{"model_id": info["model_id"], "step": 0}]
+        registry.call("POST", "runs/outputs", run_id=run_id, models=outputs)
+        registry.upload(FILES, info["artifact_uri"].partition(":/")[2])
+        source = f"runs:/{run_id}/logged"
     if place == "copy":
         source = f"models:/{name}-first/{registry.register(f'{name}-first', source)}"
     registry.register(name, source, "champion")
@@ -125,6 +133,12 @@ def test_files_come_from_where_the_registry_says(registry, proxy, serve, s3, nam
     assert bool(sidecar.checked(name)) == (place == "bucket")
     assert sidecar.restart().ask("POST", "/v1/verify").json["damaged"] == []
     assert sidecar.client.refresh(name)["changed"] is False
+
+
+def test_a_version_that_is_one_file_behind_the_proxy(registry, proxy, serve, name):
+    registry.register(name, f"{registry.upload({'w': b'one', 'beside': b'no'})}/w")
+
+    assert read(serve("--models", "models:/").path(name)) == {"w": b"one"}
 
 
 @pytest.mark.parametrize("only_signed", ["false", "true"])

@@ -18,10 +18,14 @@ from modelshelf import (
     promote,
     rollback,
 )
+from modelshelf_sidecar.contract.locations import parse_location
+from modelshelf_sidecar.sources.base import File
+from modelshelf_sidecar.tools.publish.stores import open_store
 from support.archives import tar
+from support.clouds import connection_string
 from support.forks import COMMAND, popen
 from support.helpers import MiB, content, read, safetensors, write
-from support.relay import Answer
+from support.relay import Answer, Relay
 from support.sidecar import environment, run
 
 pytestmark = pytest.mark.also_on_minio
@@ -205,6 +209,32 @@ def test_a_store_without_conditional_writes_is_refused(store, publish, relay, si
         publish("two")
     listed = s3.client.list_objects_v2(Bucket=store.name)["Contents"]
     assert [item["Key"] for item in listed] == ["models/m/1/w"]
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "is_a_race"),
+    [
+        (409, "BlobAlreadyExists", True),
+        (412, "ConditionNotMet", True),
+        (409, "BlobImmutableDueToPolicy", False),
+        (409, "ContainerBeingDeleted", False),
+        (412, "LeaseIdMissing", False),
+    ],
+)
+def test_not_every_conflict_on_azure_is_another_publisher(monkeypatch, status, code, is_a_race):
+    azure = Relay(None)
+    azure.fault = lambda _: Answer(status, code, {"x-ms-error-code": code})
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", connection_string(azure.url))
+    store = open_store(parse_location("az://c/m"), None)
+    try:
+        for listed in None, File("LATEST", 2, "etag "):
+            if is_a_race:
+                assert not store.write_if("LATEST", b"2", listed)
+            else:
+                with pytest.raises(UpstreamError, match=f"{code}; .* leased or immutable"):
+                    store.write_if("LATEST", b"2", listed)
+    finally:
+        azure.stop()
 
 
 @on_s3

@@ -44,9 +44,9 @@ class Registry:
         """The address of its files."""
         return self.call("POST", "runs/create", experiment_id="0")["run"]["info"]["artifact_uri"]
 
-    def upload(self, files):
+    def upload(self, files, folder=None):
         """Through the server's proxy. Returns their address."""
-        folder = f"{self.new_run().partition(':/')[2]}/model"
+        folder = folder or f"{self.new_run().partition(':/')[2]}/model"
         for name, data in files.items():
             target = f"/api/2.0/mlflow-artifacts/artifacts/{folder}/{quote(name)}"
             assert ask(self.port, "PUT", target, data).status == 200

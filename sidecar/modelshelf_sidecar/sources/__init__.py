@@ -59,7 +59,7 @@ def _bucket(scheme: str, name: str, endpoint: str | None, retries: Retries) -> B
             return GcsBucket(name, retries)
         from .azure.container import AzureContainer
 
-        return AzureContainer(name, retries)
+        return AzureContainer(name, retries, endpoint)
 
 
 @contextmanager

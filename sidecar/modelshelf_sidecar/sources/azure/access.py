@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
 from azure.core.credentials import AccessToken
@@ -24,6 +24,12 @@ _RENEWAL_SECONDS = 300
 _VERSION = "2021-08-06"  # The library's default may be too new for Azurite, or for some regions.
 
 
+class Place(NamedTuple):
+    container: str
+    # As MLflow's registry gives it. It beats the variable that names an account, but no endpoint.
+    account_url: str | None
+
+
 class _Tokens:
     """Keeps a token until it is due, since some credentials run a program for each."""
 
@@ -39,9 +45,9 @@ class _Tokens:
 
 
 class Session:
-    def __init__(self, container: str, retries: Retries) -> None:
+    def __init__(self, place: Place, retries: Retries) -> None:
         self._retries = retries
-        self.client, self._tokens = _client(container, retries), None
+        self.client, self._tokens = _client(place, retries), None
         self._key: str | None = getattr(self.client.credential, "account_key", None)
         base64.b64decode(self._key or "", validate=True)
         self._url, _, self._sas = self.client.url.partition("?")
@@ -55,7 +61,7 @@ class Session:
                     raise ClientAuthenticationError(str(error)) from None
                 self.identity, self.is_anonymous = "none: no credentials were found", True
             else:
-                self.client, self._tokens = _client(container, retries, tokens), tokens
+                self.client, self._tokens = _client(place, retries, tokens), tokens
                 self.identity = "an Entra ID token, from DefaultAzureCredential"
 
     def request(self, key: str, address: str) -> client.Request:
@@ -68,9 +74,9 @@ class Session:
         return client.Request(url, address, headers, self._retries.stall_seconds)
 
 
-def endpoint(container: str) -> str:
+def endpoint(place: Place) -> str:
     """The account's address. It looks for no credentials."""
-    return _client(container, USUAL_RETRIES).url.partition("?")[0].rpartition("/")[0]
+    return _client(place, USUAL_RETRIES).url.partition("?")[0].rpartition("/")[0]
 
 
 def _sas_to_read(account: str, container: str, key: str) -> str:
@@ -86,7 +92,7 @@ def _sas_to_read(account: str, container: str, key: str) -> str:
     return urlencode({**fields, "sig": base64.b64encode(signature)})
 
 
-def _client(container: str, retries: Retries, tokens: _Tokens | None = None) -> ContainerClient:
+def _client(place: Place, retries: Retries, tokens: _Tokens | None = None) -> ContainerClient:
     options: dict[str, Any] = {
         "retry_total": 0,
         "connection_timeout": CONNECT_SECONDS,
@@ -94,6 +100,9 @@ def _client(container: str, retries: Retries, tokens: _Tokens | None = None) -> 
         "api_version": _VERSION,
     }
     account, url = _setting("ACCOUNT", "ACCOUNT_NAME"), _setting("SERVICE_ENDPOINT", "ENDPOINT")
+    container = place.container
+    if place.account_url and not url:
+        url, account = place.account_url, place.account_url.partition("//")[2].partition(".")[0]
     key, sas = _setting("KEY", "ACCOUNT_KEY", "ACCESS_KEY"), _setting("SAS_TOKEN", "SAS_KEY")
     try:
         if connection := _setting("CONNECTION_STRING"):

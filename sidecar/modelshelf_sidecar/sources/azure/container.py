@@ -22,7 +22,7 @@ from ..bucket import Page, SignedIn
 from ..http import client
 from ..http.faults import changed, check_span, refusal, silence
 from ..retry import Retries
-from .access import Session, endpoint
+from .access import Place, Session, endpoint
 
 _PAGE_SIZE = 1000
 
@@ -30,8 +30,9 @@ _PAGE_SIZE = 1000
 class AzureContainer(SignedIn[Session]):
     """A file's tag is its ETag, and its MD5 if its uploader gave one."""
 
-    def __init__(self, name: str, retries: Retries) -> None:
-        self._endpoint = endpoint(name)
+    def __init__(self, name: str, retries: Retries, account_url: str | None = None) -> None:
+        self._place = Place(name, account_url)
+        self._endpoint = endpoint(self._place)
         identity = str(BucketLocation("az", name, endpoint=self._endpoint))
         super().__init__(BucketLocation("az", name), identity, retries)
 
@@ -75,7 +76,7 @@ class AzureContainer(SignedIn[Session]):
         )
 
     def _connect(self) -> Session:
-        return Session(self._name, self.retries)
+        return Session(self._place, self.retries)
 
     def _may_find_others(self, access: Session) -> bool:
         return access.is_anonymous  # A token is renewed anyway, and the variables cannot change.
@@ -109,14 +110,15 @@ class AzureContainer(SignedIn[Session]):
         # Without credentials, a private container looks as if it did not exist.
         hidden = anonymous and code in ("ResourceNotFound", "PublicAccessNotPermitted")
         may, role = ("write", "Contributor") if verb == "write" else ("read and list", "Reader")
+        is_leased = code.startswith("Lease")  # Its 412 is not for a condition of ours.
         return refusal(
             f"cannot {verb} {self.address(key)}: Azure answered {status} {code:.64}".rstrip(),
-            403 if hidden else status,
+            403 if hidden else 409 if is_leased else status,
             "no Azure credentials were found, so set AZURE_STORAGE_KEY or run `az login`"
             if anonymous
             else f"check that the key or SAS token is current and may {may}, "
             f"or that the identity has the role Storage Blob Data {role}",
-            "check the container's name, and that the blob is not in the archive tier",
+            "check the container's name, and that the blob is not archived, leased or immutable",
         )
 
 

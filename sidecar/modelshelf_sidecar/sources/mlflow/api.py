@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from urllib.parse import quote
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ...contract.errors import InvalidModel
 from ..http.faults import Gone
@@ -55,16 +56,34 @@ class _Place(Struct):
     artifact_uri: str
 
 
-class _Info(Struct):
-    info: _Place
+class _Output(Struct):
+    model_id: str
+
+
+class _Outputs(Struct):
+    model_outputs: list[_Output] = []
 
 
 class _Run(Struct):
-    run: _Info
+    info: _Place
+    outputs: _Outputs = field(default_factory=_Outputs)
 
 
-class _LoggedModel(Struct):
-    model: _Info
+class _OneRun(Struct):
+    run: _Run
+
+
+class _LoggedInfo(_Place):
+    name: str = ""
+    creation_timestamp_ms: int = 0
+
+
+class _Logged(Struct):
+    info: _LoggedInfo
+
+
+class _OneLogged(Struct):
+    model: _Logged
 
 
 def all_models(registry: Server) -> Iterator[RegisteredModel]:
@@ -97,21 +116,45 @@ def ready_versions(registry: Server, name: str) -> Iterator[ModelVersion]:
         query["page_token"] = page.next_page_token
 
 
-def artifact_uri(registry: Server, tracking: Server, name: str, version: int | str) -> str:
-    """A version may stand for a run's files, a logged model's, or another version's."""
+def artifact_uris(registry: Server, tracking: Server, name: str, version: int) -> Iterator[str]:
+    """Where a version's files may be, the likeliest first. Each may take more requests.
+
+    A version may stand for a run's files, a logged model's, or another version's.
+    """
     uri = f"models:/{name}/{version}"
     for _ in range(_MAX_INDIRECTIONS):
         scheme, _, rest = uri.partition(":")
         first, _, below = rest.strip("/").partition("/")
         if scheme == "runs":
-            place = tracking.ask("mlflow/runs/get", _Run, run_id=first).run.info
-            uri = f"{place.artifact_uri.rstrip('/')}/{below}"
-        elif scheme != "models":
-            return uri
-        elif below:
+            yield from _in_run(tracking, first, below)
+            return
+        if scheme != "models":
+            yield uri
+            return
+        if below:
             route = "mlflow/model-versions/get-download-uri"
             uri = registry.ask(route, _Place, name=first, version=below).artifact_uri
         else:
-            route = f"mlflow/logged-models/{quote(first, safe='')}"
-            uri = tracking.ask(route, _LoggedModel).model.info.artifact_uri
+            uri = _logged_model(tracking, first).artifact_uri
     raise InvalidModel(f"version {version} of {name!r} leads in a circle: register it anew")
+
+
+def _in_run(tracking: Server, run_id: str, path: str) -> Iterator[str]:
+    """MLflow 3 keeps a logged model apart from its run, and still answers to the run's address."""
+    run = tracking.ask("mlflow/runs/get", _OneRun, run_id=run_id).run
+    yield _joined(run.info.artifact_uri, path)
+    name, _, below = path.partition("/")
+    logged = []
+    for output in run.outputs.model_outputs:
+        with suppress(Gone):
+            logged.append(_logged_model(tracking, output.model_id))
+    if named := [model for model in logged if model.name == name]:
+        yield _joined(max(named, key=lambda model: model.creation_timestamp_ms).artifact_uri, below)
+
+
+def _logged_model(tracking: Server, model_id: str) -> _LoggedInfo:
+    return tracking.ask(f"mlflow/logged-models/{quote(model_id, safe='')}", _OneLogged).model.info
+
+
+def _joined(uri: str, path: str) -> str:
+    return f"{uri.rstrip('/')}/{path}"

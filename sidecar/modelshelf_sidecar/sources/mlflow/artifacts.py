@@ -4,7 +4,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
@@ -23,6 +23,12 @@ _PROXY = "/api/2.0/mlflow-artifacts/artifacts"
 # In front of a bucket, the proxy copies a whole file before it sends the first byte.
 _PROXY_PATIENCE = 60
 _MAX_DEPTH = 32
+_ON_AZURE = re.compile(r"(?:wasbs|abfss)://([^@/]+)@([^/]+)(/.*)?")
+# Credentials go to the host that the registry names, so it has to be one of Microsoft's.
+_AZURE_ACCOUNT = re.compile(
+    r"([a-z0-9]+)\.(?:privatelink\.)?(?:blob|dfs)"
+    r"(\.core\.(?:windows\.net|chinacloudapi\.cn|usgovcloudapi\.net))"
+)
 
 
 class Artifacts(ABC):
@@ -69,6 +75,10 @@ class _Entry(Struct):
     is_dir: bool = False
     file_size: int = 0
 
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
 
 class _Entries(Struct):
     files: list[_Entry] = []
@@ -89,20 +99,14 @@ class _BehindProxy(Artifacts):
         self._server, self._folder, self._created = server, folder, created
 
     def walk(self) -> Iterator[File]:
-        pending = [""]
-        while pending:
-            if (inside := pending.pop()).count("/") > _MAX_DEPTH:
-                raise InvalidModel(f"{self._folder} has folders over {_MAX_DEPTH} deep: flatten it")
-            path = f"{self._folder}/{inside}".strip("/")
-            for entry in self._server.ask("mlflow-artifacts/artifacts", _Entries, path=path).files:
-                name = inside + entry.path.rpartition("/")[2]
-                if entry.is_dir:
-                    pending.append(f"{name}/")
-                else:
-                    key = digest(
-                        self._server.url, self._folder, self._created, name, entry.file_size
-                    )
-                    yield File(name, entry.file_size, key, Access.WHOLE)
+        above, _, name = self._folder.rpartition("/")
+        entries = self._entries(self._folder)
+        # The address of one file lists as empty, or on some stores as holding that file.
+        if [entry.name for entry in entries] in ([], [name]):
+            with suppress(UpstreamDenied):
+                if itself := [e for e in self._entries(above) if e.name == name and not e.is_dir]:
+                    self._folder, entries = above, itself
+        return self._files(entries, "")
 
     def read(self, file: File, start: int, end: int) -> Generator[memoryview, None, None]:
         server, path = self._server, f"{self._folder}/{file.path}"
@@ -116,6 +120,21 @@ class _BehindProxy(Artifacts):
             if answer.headers.get("content-length", str(file.size)) != str(file.size):
                 raise changed(address)
             yield from answer.body(client.piece_size(file.size))
+
+    def _entries(self, folder: str) -> list[_Entry]:
+        return self._server.ask("mlflow-artifacts/artifacts", _Entries, path=folder).files
+
+    def _files(self, entries: list[_Entry], inside: str) -> Iterator[File]:
+        if inside.count("/") > _MAX_DEPTH:
+            raise InvalidModel(f"{self._folder} has folders over {_MAX_DEPTH} deep: flatten it")
+        for entry in entries:
+            path = inside + entry.name
+            if entry.is_dir:
+                below = self._entries(f"{self._folder}/{path}".strip("/"))
+                yield from self._files(below, f"{path}/")
+            else:
+                key = digest(self._server.url, self._folder, self._created, path, entry.file_size)
+                yield File(path, entry.file_size, key, Access.WHOLE)
 
     def _presigned(self, path: str, denial: UpstreamDenied) -> _Presigned:
         try:
@@ -140,8 +159,11 @@ def open_artifacts(
 
 def _location(uri: str) -> Location:
     parts = urlsplit(uri)
-    if azure := re.fullmatch(r"(?:wasbs|abfss)://([^@/]+)@[^/]+(/.*)?", uri):
-        return parse_location(f"az://{azure[1]}{azure[2] or ''}")
+    if azure := _ON_AZURE.fullmatch(uri):
+        location = parse_location(f"az://{azure[1]}{azure[3] or ''}")
+        assert isinstance(location, BucketLocation)
+        account = _AZURE_ACCOUNT.fullmatch(azure[2].lower())
+        return replace(location, endpoint=account and f"https://{account[1]}.blob{account[2]}")
     if parts.scheme in ("", "file"):
         return LocalLocation(Path(unquote(parts.path) if parts.scheme else uri))
     if parts.scheme not in ("s3", "gs"):

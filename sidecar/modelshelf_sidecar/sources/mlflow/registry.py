@@ -67,20 +67,20 @@ class Registry:
     def _list(self, name: str, version: ModelVersion) -> Contents:
         """Files that are missing are a flaw of a version that is there, and so no deletion."""
         what = f"version {version.version} of {name!r} in MLflow"
+        born, tried = version.creation_timestamp, []
         try:
-            uri = api.artifact_uri(self.server, self._tracking, name, version.version)
-            born = version.creation_timestamp
-            artifacts = open_artifacts(uri, born, self._tracking, self._open_source)
-            files = list(islice(artifacts.walk(), MAX_FILES + 1))
+            for uri in api.artifact_uris(self.server, self._tracking, name, version.version):
+                artifacts = open_artifacts(uri, born, self._tracking, self._open_source)
+                if files := list(islice(artifacts.walk(), MAX_FILES + 1)):
+                    return Contents(artifacts, files)
+                tried.append(uri.partition("?")[0])
         except Gone:
             raise InvalidModel(
                 f"{what} is of a run or model that is gone: register another"
             ) from None
         except InvalidModel as cause:
             raise InvalidModel(f"{what} cannot be fetched: {cause}") from None
-        if not files:
-            raise InvalidModel(
-                f"{what} has no files at {uri.partition('?')[0]}: check that they are there, and "
-                "that this machine reaches that bucket or folder"
-            )
-        return Contents(artifacts, files)
+        raise InvalidModel(
+            f"{what} has no files at {' or '.join(tried)}: check that they are there, and "
+            "that this machine reaches that bucket or folder"
+        )

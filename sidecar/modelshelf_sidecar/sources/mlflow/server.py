@@ -1,5 +1,6 @@
 """An MLflow server as its own variables describe it, and what its refusals mean."""
 
+import configparser
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -14,7 +15,7 @@ from ...contract.locations import WebLocation, parse_location
 from ...tls.trust import Trust, context_for
 from ..http import client
 from ..http.connections import Answer
-from ..http.faults import Gone, refusal
+from ..http.faults import Gone, in_its_words, refusal
 from ..retry import Retries
 from ..tally import count_listing
 
@@ -75,6 +76,7 @@ class Server:
                 said = msgspec.json.decode(answer.start_of_body(), type=dict)
         code = str(said.get("error_code", ""))
         what = f"cannot read {address}: it answered {answer.status} {code:.64}".rstrip()
+        what += in_its_words(said.get("message"))
         if code == "RESOURCE_DOES_NOT_EXIST":
             return Gone(f"{what}; it was deleted after it was listed, so try again")
         return refusal(
@@ -118,7 +120,8 @@ def _credentials(location: WebLocation) -> tuple[dict[str, str], str]:
             raise BadRequest(
                 f"{variable} is not supported: unset it, and give a token or a user and password"
             )
-    user, password = (_setting(f"MLFLOW_TRACKING_{part}") for part in ("USERNAME", "PASSWORD"))
+    saved, variables = _saved_login(), ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD")
+    user, password = (_setting(name) or saved.get(name.lower()) for name in variables)
     if user and password:
         return client.basic_auth(f"{user}:{password}"), f"the user {user}"
     if token := _setting("MLFLOW_TRACKING_TOKEN"):
@@ -126,6 +129,17 @@ def _credentials(location: WebLocation) -> tuple[dict[str, str], str]:
     if location.login:
         return client.basic_auth(unquote(location.login)), "the login in the address"
     return {}, "none: there is no token and no user"
+
+
+def _saved_login() -> dict[str, str]:
+    parser, path = configparser.ConfigParser(), os.path.expanduser("~/.mlflow/credentials")
+    try:
+        parser.read(path, "utf-8")
+        return dict(parser["mlflow"]) if "mlflow" in parser else {}
+    except (configparser.Error, UnicodeDecodeError):  # Its text may quote the password.
+        raise BadRequest(
+            f"{path} is not valid: begin it with [mlflow], and write a % as %%"
+        ) from None
 
 
 def _trust() -> Trust | None:

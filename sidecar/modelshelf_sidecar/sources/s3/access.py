@@ -80,11 +80,10 @@ class S3Session:
 
     @property
     def identity(self) -> str:
+        if settings.is_anonymous():
+            return "none: awsAnonymousCredential is set"
         if not (found := self._credentials):
-            asked = settings.is_anonymous()
-            return (
-                f"none: {'awsAnonymousCredential is set' if asked else 'no credentials were found'}"
-            )
+            return "none: no credentials were found"
         profile = f", profile {self._session.profile}" if self._session.profile else ""
         return f"the access key …{str(found.access_key)[-4:]} ({found.method}{profile})"
 
@@ -174,7 +173,9 @@ def _client(
 ) -> "S3Client":
     # The AWS CLI and the other SDKs read AWS_REGION, and boto does not.
     region = region or os.environ.get("AWS_REGION") or None
-    if (verify := None if settings.verifies_certificates() else False) is False:
+    verify = None  # as the settings say
+    if not settings.verifies_certificates():
+        verify = False
         urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
     # Parsing times is half of a listing's cost, and we use none. Credentials do need theirs.
     usual, hasty = session.get_component(_PARSERS), ResponseParserFactory()
@@ -196,5 +197,6 @@ def _ca_bundle(session: botocore.session.Session) -> str:
 
 def _connections(origin: str, ca_bundle: str, stall_seconds: float) -> Connections:
     proxy = get_environ_proxies(origin).get(origin.partition(":")[0])
-    trust = Trust(ca_bundle, system=False, verify=settings.verifies_certificates())
+    verify = settings.verifies_certificates()
+    trust = Trust(ca_bundle if verify else "", system=False, verify=verify)
     return Connections(origin, trust, proxy, stall_seconds)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from azure.core import MatchConditions
-from azure.core.exceptions import ResourceExistsError, ResourceModifiedError
+from azure.core.exceptions import HttpResponseError
 
 from ....contract.locations import BucketLocation
 from ....sources.azure.access import Session
@@ -13,6 +13,9 @@ from ....sources.azure.container import AzureContainer
 from ....sources.base import File
 from ....sources.objects import ObjectSource
 from .base import PARTS_AT_ONCE, PATIENT, TRIES_OF_A_PART, Count, CountedFile, Store
+
+# The library has one class for these and for other conflicts, such as an immutable container.
+_ANOTHER_WAS_FIRST = "BlobAlreadyExists", "ConditionNotMet", "BlobNotFound"
 
 
 class AzureStore(AzureContainer, Store):
@@ -32,7 +35,9 @@ class AzureStore(AzureContainer, Store):
         def put(session: Session) -> bool:
             try:
                 session.client.upload_blob(key, content, **condition)
-            except (ResourceExistsError, ResourceModifiedError):
+            except HttpResponseError as error:
+                if getattr(error, "error_code", None) not in _ANOTHER_WAS_FIRST:
+                    raise
                 return False
             return True
 
