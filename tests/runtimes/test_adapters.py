@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import random
 import shutil
 import threading
@@ -311,14 +312,18 @@ def test_each_of_pefts_variants_but_dora_is_refused_by_name(start, models):
             predictor.predict(key, TEXTS)
 
 
-def test_a_head_that_the_base_lacks(start, models):
+def test_a_head_that_the_base_lacks(start, models, caplog, monkeypatch):
     save_tiny_bert(base := models / "masked", "BertForMaskedLM")
     options = {"task": "TOKEN_CLS", "labels": ["A", "B"]}
     folder = save_adapter(models / "tagger", base, 0, named="masked", **options)
     no_pooler = save_adapter(models / "random", base, 0, named="masked")
+    own = own_answers(folder, base, **options)[TEXTS[0]]
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    caplog.clear()
     predictor = start()
 
-    assert predictor.predict("tagger", TEXTS[:1]) == own_answers(folder, base, **options)[TEXTS[0]]
+    assert predictor.predict("tagger", TEXTS[:1]) == own
+    assert "classifier.weight" not in caplog.text
     with pytest.raises(InvalidModel, match=r"pooler.* would be random"):
         predictor.predict(no_pooler.name, TEXTS)
 

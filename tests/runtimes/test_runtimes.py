@@ -142,6 +142,15 @@ def test_a_pickle_that_poses_as_weights_runs_nothing(torch, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_librarys_own_advice_on_a_missing_module_is_shown(tmp_path):
+    class Advises:
+        def __reduce__(self):
+            return exec, ("raise ModuleNotFoundError('please install foo')",)
+
+    with pytest.raises(InvalidModel, match="please install foo"):
+        runtimes.load(write(tmp_path, {"model.pkl": pickle.dumps(Advises())}), trust_code=True)
+
+
 def test_onnx(torch, tmp_path):
     save_onnx(tmp_path / "model.onnx", WEIGHTS)
     save_onnx(tmp_path / "model_quantized.onnx", -WEIGHTS)

@@ -148,7 +148,7 @@ _FOR_ANOTHER_MODULE = (
 
 def _explained(error: Exception, settings: ModelSettings) -> InvalidModel:
     what = settings.file or "it"
-    if isinstance(error, ModuleNotFoundError) and (name := str(error.name).partition(".")[0]):
+    if isinstance(error, ModuleNotFoundError) and (name := (error.name or "").partition(".")[0]):
         remedy = _install(_EXTRAS[name]) if name in _EXTRAS else _FOR_ANOTHER_MODULE
         return InvalidModel(f"{what} needs the module {error.name}: {remedy}")
     cause = str(error).partition("Stack trace:")[0].strip()  # XGBoost adds that.

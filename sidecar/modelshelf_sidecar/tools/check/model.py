@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import filterfalse, islice
+from itertools import filterfalse
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,6 +17,7 @@ from ...checksums.declared import is_list_of_sums
 from ...contract.errors import InvalidModel, ModelNotFound, ModelShelfError
 from ...contract.names import version_number
 from ...model_settings.files import ModelFiles
+from ...shared.text import first_few
 from ...sources.base import File, Source
 from .report import Finding, ModelFound, VersionFound, finding
 
@@ -226,5 +227,4 @@ def _is_weights(path: str) -> bool:
 
 
 def _some(names: list[str]) -> str:
-    more = f" and {len(names) - 3:,} more" * (len(names) > 3)
-    return ", ".join(map(repr, islice(names, 3))) + more
+    return first_few(list(map(repr, names)))

@@ -1,7 +1,9 @@
 """Builds networks that share the base's tensors."""
 
 import copy
+import logging
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -28,12 +30,24 @@ def template_for(base: Pretrained, kind: Any, options: Options) -> Template:
             if kind is type(base.network):
                 network, untrained = network_like(Template(base.network, frozenset()), {}), ()
             else:
-                network, said = kind.from_pretrained(base.folder, output_loading_info=True)
+                with _without_load_report():
+                    network, said = kind.from_pretrained(base.folder, output_loading_info=True)
                 untrained = said["missing_keys"]
                 _share_backbone(network, base.network, options)
             base.templates[kind.__name__] = Template(network.eval(), frozenset(untrained))
         found: Template = base.templates[kind.__name__]
     return found
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """It would warn that the head is untrained, though each adapter brings its own."""
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(only_errors := lambda record: record.levelno >= logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.removeFilter(only_errors)
 
 
 def network_like(template: Template, own: Mapping[str, Any], config: Any = None) -> Any:
