@@ -15,7 +15,8 @@ from botocore.config import Config
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modelshelf_sidecar.sources.http.connections import Answer, Connections, NoAnswer
+from modelshelf_sidecar.sources.http.answer import Answer, NoAnswer
+from modelshelf_sidecar.sources.http.connections import Connections
 from modelshelf_sidecar.sources.http.links import SocketLink
 from modelshelf_sidecar.sources.s3.signing import Pattern
 from modelshelf_sidecar.tls.trust import Trust

@@ -9,7 +9,8 @@ import psutil
 import pytest
 import trustme
 
-from modelshelf_sidecar.sources.http.connections import Connections, NoAnswer
+from modelshelf_sidecar.sources.http.answer import NoAnswer
+from modelshelf_sidecar.sources.http.connections import Connections
 from modelshelf_sidecar.tls import pool
 from modelshelf_sidecar.tls.trust import Trust
 from support.helpers import MiB, content, has_ended, until

@@ -13,7 +13,7 @@ from ..contract.errors import InvalidModel, UpstreamError
 from ..contract.locations import WebLocation
 from .base import Access, Facts, File, Folder, RemoteSource
 from .http import client
-from .http.connections import Answer
+from .http.answer import Answer
 from .http.faults import Gone, changed, check_span, refusal
 from .retry import Retries
 from .tally import count_listing

@@ -20,7 +20,8 @@ from ...contract.locations import escaped, origin_of
 from ...shared.bounded import BoundedDict
 from ...tls.trust import Trust
 from ..retry import Interrupted
-from .connections import Answer, Connections, NoAnswer
+from .answer import Answer, NoAnswer
+from .connections import Connections
 from .faults import silence
 from .rate_limits import Quota
 

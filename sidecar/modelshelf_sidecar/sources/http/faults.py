@@ -5,7 +5,7 @@ import re
 from ...contract.errors import UpstreamDenied, UpstreamError
 from ..base import Changed, File
 from ..retry import Interrupted
-from .connections import Answer, NoAnswer
+from .answer import Answer, NoAnswer
 
 _LONGEST_QUOTE = 500
 _QUERY = re.compile(r"\?\S+|\S+=\S+")  # A server may repeat a signed address.

@@ -8,7 +8,7 @@ from ...contract.errors import UpstreamError
 from ...shared.bounded import BoundedDict
 from ..retry import TRIES
 from ..tally import pause_polls
-from .connections import Answer
+from .answer import Answer
 
 _LONGEST_WAIT, _LONGEST_QUIET = 60, 600  # in seconds
 _LEFT = re.compile(r"\br\s*=\s*(\d{1,9})\s*;\s*t\s*=\s*(\d{1,9})")  # requests, and seconds

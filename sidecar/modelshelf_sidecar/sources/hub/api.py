@@ -15,7 +15,7 @@ from ...contract.errors import BadRequest, InvalidModel, UpstreamDenied, Upstrea
 from ...contract.locations import HubLocation, WebLocation, origin_of, parse_location
 from ..base import MAX_FILES, Access, Changed, File
 from ..http import client
-from ..http.connections import Answer
+from ..http.answer import Answer
 from ..http.faults import check_span, refusal
 from ..retry import Retries
 from ..tally import count_listing

@@ -14,7 +14,7 @@ from ...contract.errors import BadRequest, UpstreamError
 from ...contract.locations import WebLocation, parse_location
 from ...tls.trust import Trust, context_for
 from ..http import client
-from ..http.connections import Answer
+from ..http.answer import Answer
 from ..http.faults import Gone, in_its_words, refusal
 from ..retry import Retries
 from ..tally import count_listing
@@ -134,7 +134,7 @@ def _credentials(location: WebLocation) -> tuple[dict[str, str], str]:
 def _saved_login() -> dict[str, str]:
     parser, path = configparser.ConfigParser(), os.path.expanduser("~/.mlflow/credentials")
     try:
-        parser.read(path, "utf-8")
+        parser.read(path, "utf-8-sig")
         return dict(parser["mlflow"]) if "mlflow" in parser else {}
     except (configparser.Error, UnicodeDecodeError):  # Its text may quote the password.
         raise BadRequest(

@@ -23,7 +23,8 @@ from botocore.utils import get_environ_proxies
 from ...contract.digest import digest
 from ...contract.errors import BadRequest
 from ...tls.trust import Trust
-from ..http.connections import CONNECT_SECONDS, Answer, Connections
+from ..http.answer import Answer
+from ..http.connections import CONNECT_SECONDS, Connections
 from ..retry import Retries
 from . import settings
 from .signing import Pattern

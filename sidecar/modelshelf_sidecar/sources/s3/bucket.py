@@ -14,8 +14,8 @@ from ...contract.errors import UpstreamDenied, UpstreamError
 from ...contract.locations import BucketLocation, origin_of
 from ..base import Changed, Checksum, Facts, File, Folder
 from ..bucket import Page, SignedIn
+from ..http.answer import Answer, NoAnswer
 from ..http.client import piece_size, range_header
-from ..http.connections import Answer, NoAnswer
 from ..http.faults import Silence, changed, check_span, silence
 from ..retry import Interrupted, Retries
 from . import checksums, settings
