@@ -7,7 +7,7 @@ ENV PATH=/opt/modelshelf/bin:$PATH HOME=/tmp USER=modelshelf
 
 FROM base AS build
 # The runtimes. On x86, pip's usual torch brings CUDA, which is several GB.
-ARG EXTRAS=onnx,sklearn,xgboost,torch,transformers
+ARG EXTRAS=onnx,sklearn,xgboost,torch,transformers,sentence-transformers,peft,lightgbm
 ARG PIP_EXTRA_INDEX_URL
 COPY . /source
 RUN python -m venv /opt/modelshelf && pip install --no-cache-dir "/source[gateway,grpc${EXTRAS:+,$EXTRAS}]"

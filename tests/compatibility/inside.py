@@ -47,10 +47,18 @@ def modules(package):
     return [m.name for m in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")]
 
 
+def public_modules(name):
+    """Imports no private package, since those may import an ML library."""
+    yield importlib.import_module(name)
+    for found in pkgutil.iter_modules(getattr(sys.modules[name], "__path__", ())):
+        if not found.name.startswith("_"):
+            yield from public_modules(f"{name}.{found.name}")
+
+
 def read_modules():
     sys.modules.update({name: Anything(name, (), {"__spec__": None}) for name in FRAMEWORKS})
-    for path in "modelshelf", *(path for path in modules(modelshelf) if "._" not in path):
-        module = importlib.import_module(path)
+    for module in public_modules("modelshelf"):
+        path = module.__name__
         for name in getattr(module, "__all__", ()):
             offers.add(f"{path}.{name}")
             if inspect.isclass(value := getattr(module, name)):

@@ -4,7 +4,9 @@ import random
 import shutil
 import threading
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from multiprocessing import get_context
 from pathlib import Path
 from urllib.parse import quote
 
@@ -127,20 +129,23 @@ def test_replicas_join_and_leave_with_no_failed_request(fleet, background):
     assert len(NAMES) / 8 < len(moved) < len(NAMES) / 2.5
 
 
-def test_grpc_goes_by_the_name_in_its_metadata(fleet):
+def replicas_over_grpc(name, metadata):
     from support.grpc_client import GrpcClient
 
     tensor = {"name": "x", "shape": [1], "datatype": "FP32", "data": [0]}
-
-    def replicas(name, metadata):
+    with GrpcClient("127.0.0.1:8001") as client:
         return {
             client.infer(name, [tensor], metadata=metadata)["output-0"].item() for _ in range(20)
         }
 
-    with fleet.proxy(), GrpcClient("127.0.0.1:8001") as client:
-        by_name = [replicas("", [("mm-vmodel-id", name)]) for name in NAMES[:20]]
+
+def test_grpc_goes_by_the_name_in_its_metadata(fleet):
+    # In a new process, since threads that grpcio has started here are outside this test's network.
+    with fleet.proxy(), ProcessPoolExecutor(1, get_context("spawn")) as client:
+        metadata = [[("mm-vmodel-id", name)] for name in NAMES[:20]]
+        by_name = list(client.map(replicas_over_grpc, [""] * 20, metadata))
         assert ({len(each) for each in by_name}, len(set().union(*by_name))) == ({1}, 3)
-        assert len(replicas(NAMES[0], [])) > 1
+        assert len(client.submit(replicas_over_grpc, NAMES[0], []).result()) > 1
 
 
 def test_a_busy_model_spills_to_a_second_replica(fleet, inner_bucket, tmp_path, background):

@@ -101,6 +101,15 @@ def test_each_kind_of_address_and_label(registry, proxy, serve, name):
     assert (checked.returncode, "one model" in checked.stdout) == (0, True), checked.stdout
 
 
+def test_a_name_that_mlflow_forbids_is_not_found(registry, proxy, serve, name):
+    registry.add(name, "1")
+    registry.alias(name, "champion", 1)
+    sidecar = serve("--models", "models:/@champion")
+
+    assert sidecar.load(f"{name}:x").refusal == (404, "not_found")
+    assert run("pull", f"{name}:champion", "--sidecar", sidecar.url).returncode == 0
+
+
 @pytest.mark.parametrize("place", ["proxy", "bucket", "path", "run", "logged", "copy"])
 def test_files_come_from_where_the_registry_says(registry, proxy, serve, s3, name, tmp_path, place):
     if place == "bucket":

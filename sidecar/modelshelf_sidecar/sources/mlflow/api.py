@@ -9,7 +9,7 @@ from msgspec import Struct, field
 
 from ...contract.errors import InvalidModel
 from ..http.faults import Gone
-from .server import Server
+from .server import Invalid, Server
 
 _PAGE = 1000
 _MAX_INDIRECTIONS = 5
@@ -100,7 +100,7 @@ def all_models(registry: Server) -> Iterator[RegisteredModel]:
 def model_named(registry: Server, name: str) -> RegisteredModel | None:
     try:
         return registry.ask("mlflow/registered-models/get", _OneModel, name=name).registered_model
-    except Gone:
+    except (Gone, Invalid):  # It refuses a name that no model can have, such as one with a colon.
         return None
 
 

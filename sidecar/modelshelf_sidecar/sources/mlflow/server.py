@@ -25,6 +25,10 @@ _MAX_ANSWER_BYTES = 256 << 20
 _UNSUPPORTED = "MLFLOW_TRACKING_AWS_SIGV4", "MLFLOW_TRACKING_AUTH"
 
 
+class Invalid(UpstreamError):
+    """MLflow does not accept a value of the request."""
+
+
 class Server:
     def __init__(self, variable: str, retries: Retries) -> None:
         location = _location(variable)
@@ -77,6 +81,8 @@ class Server:
         code = str(said.get("error_code", ""))
         what = f"cannot read {address}: it answered {answer.status} {code:.64}".rstrip()
         what += in_its_words(said.get("message"))
+        if code == "INVALID_PARAMETER_VALUE":
+            return Invalid(f"{what}; check the address")
         if code == "RESOURCE_DOES_NOT_EXIST":
             return Gone(f"{what}; it was deleted after it was listed, so try again")
         return refusal(
