@@ -46,7 +46,7 @@ def with_joblib(folder):
 
 def ours(sidecar, name, given):
     before = sidecar.client.stats()["bytes_fetched"]
-    with Predictor(sidecar.url) as predictor:
+    with Predictor(sidecar=sidecar.url, trust_code=True) as predictor:
         settle()
         took = seconds(lambda: predictor.predict(name, given))
     assert sidecar.client.stats()["bytes_fetched"] > before

@@ -5,8 +5,11 @@ that does not need that thing. A pool starts its threads only as they are needed
 """
 
 import asyncio
+import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from functools import cache, partial
 from typing import ParamSpec, TypeVar
@@ -31,8 +34,8 @@ def raise_if_cancelled() -> None:
 
 
 class Pool:
-    def __init__(self, name: str, size: int) -> None:
-        self._executor = ThreadPoolExecutor(size, name)
+    def __init__(self, name: str, size: int, at_start: Callable[[], None] | None = None) -> None:
+        self._executor = ThreadPoolExecutor(size, name, at_start)
 
     async def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """If this is cancelled, the work ends at its next `raise_if_cancelled`."""
@@ -49,10 +52,17 @@ class Pool:
             is_awaited = False
 
 
+def _wake_without_preempting() -> None:
+    """Otherwise hundreds of threads lose a fifth of their time in passing the GIL around."""
+    if sys.platform == "linux":
+        with suppress(OSError):  # A sandbox may forbid it.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 CACHE_FOLDER = Pool("cache", 16)  # touches the cache folder, and nothing else
 FLUSH = Pool("flush", 1)
 TRACE = Pool("trace", 1)
-DOWNLOAD = Pool("download", 1024)  # more than the fetches' shares ever add up to
+DOWNLOAD = Pool("download", 1024, _wake_without_preempting)  # more than all fetches' shares
 UNPACK = Pool("unpack", 64)
 LOCAL_HIT = Pool("local", 512)  # sees whether a local model is still there
 VERIFY_NOW = Pool("verify", 512)  # so many that no caller waits behind another's large file
