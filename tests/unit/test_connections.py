@@ -56,6 +56,17 @@ def test_each_way_to_frame_a_body(raw, reusable):
     assert (answer.is_read and answer.keeps_open) == reusable
 
 
+@pytest.mark.parametrize(("size", "is_read"), [(99, True), (11, True), (5, False)])
+def test_the_start_of_a_body_spans_chunks(size, is_read):
+    """A refusal's code and region may come in a later one."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.sendall(CHUNKED + b"1\r\nh\r\n4\r\nello\r\n6\r\n world\r\n0\r\n\r\n")
+        answer = Answer(SocketLink(ours))
+
+        assert (answer.start_of_body(size), answer.is_read) == (b"hello world"[:size], is_read)
+
+
 @pytest.mark.parametrize(
     "raw",
     [

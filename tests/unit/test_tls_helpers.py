@@ -1,14 +1,20 @@
 """Large reads under TLS, which helper processes decrypt."""
 
+import gc
+import itertools
 import os
+import socket
 import ssl
+import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
 import trustme
 
+from modelshelf_sidecar.sources.http import connections as dialling
 from modelshelf_sidecar.sources.http.answer import NoAnswer
 from modelshelf_sidecar.sources.http.connections import Connections
 from modelshelf_sidecar.tls import pool
@@ -137,6 +143,81 @@ def test_where_no_helper_can_start_the_read_stays_here(server, trust, monkeypatc
 
     assert body(Connections(server.url, trust, None)) == DATA[1 : 3 * MiB + 1]
     assert "cannot use a TLS helper process" in caplog.text
+
+
+def test_a_python_without_memfd_create_reads_by_itself(server, trust):
+    """conda's is one."""
+    program = f"""if True:
+        import os
+        del os.memfd_create
+        from {Connections.__module__} import Connections, Trust
+        with Connections({server.url!r}, {trust!r}, None).get("/models/w", {LARGE}) as answer:
+            assert sum(map(len, answer.body(1 << 20))) == 3 << 20"""
+
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_bundle_that_is_gone_when_a_helper_needs_it(server, trust):
+    connections = Connections(server.url, trust, None)
+    os.unlink(trust.bundle)
+
+    assert body(connections) == DATA[1 : 3 * MiB + 1]
+
+
+def test_a_helper_that_is_stuck_is_replaced(server, trust, monkeypatch):
+    monkeypatch.setattr(pool, "_in_turn", itertools.repeat(pool.HELPERS[0]))
+    body(first := Connections(server.url, trust, None))
+    [stuck] = holders(server)
+    stuck.suspend()
+    try:
+        until(lambda: stuck.status() == psutil.STATUS_STOPPED)
+        with monkeypatch.context() as hasty:
+            hasty.setattr(dialling, "CONNECT_SECONDS", 0.1)
+            hasty.setattr(pool, "_PING_SECONDS", 0.1)
+            with pytest.raises(NoAnswer, match="Timeout"):
+                body(Connections(server.url, trust, None))
+        assert has_ended(stuck.pid)
+    finally:
+        first.drop_idle()
+        with suppress(psutil.NoSuchProcess):
+            stuck.kill()
+
+    assert body(Connections(server.url, trust, None)) == DATA[1 : 3 * MiB + 1]
+
+
+def test_a_helper_is_not_blamed_for_a_silent_server(server, trust, monkeypatch):
+    monkeypatch.setattr(pool, "_in_turn", itertools.repeat(pool.HELPERS[0]))
+    body(first := Connections(server.url, trust, None))
+    [helper] = holders(server)
+    monkeypatch.setattr(dialling, "CONNECT_SECONDS", 0.1)
+
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(NoAnswer, match="Timeout"):
+        body(Connections(f"https://127.0.0.1:{silent.getsockname()[1]}", trust, None))
+
+    assert holders(server) == [helper]
+    first.drop_idle()
+
+
+def test_a_failed_read_frees_its_buffer_without_the_garbage_collector(server, trust):
+    def buffers():
+        return Path("/proc/self/maps").read_text().count("memfd:tls")
+
+    def garble(request):
+        os.write(request.connection.connection.fileno(), b"no TLS record")
+
+    def garble_the_body(request):
+        request.connection.wfile.write(b"HTTP/1.1 206 -\r\nContent-Length: 9\r\n\r\nhalf")
+        garble(request)
+
+    gc.disable()
+    try:
+        before = buffers()
+        for server.fault in garble, garble_the_body:
+            with suppress(NoAnswer):
+                body(Connections(server.url, trust, None))
+        assert buffers() <= before
+    finally:
+        gc.enable()
 
 
 def test_a_fetch_outlives_its_helpers_and_they_end_with_the_sidecar(

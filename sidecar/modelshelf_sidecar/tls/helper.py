@@ -127,7 +127,9 @@ class _Loop:
     def _accept(self) -> bool:
         """False once the sidecar is gone."""
         data, descriptors, *_ = socket.recv_fds(self._sidecar, 1, 3)
-        if data:
+        if data == messages.PING:
+            self._sidecar.sendall(data)
+        elif data:
             connection = _Connection(*descriptors)
             self._owners |= dict.fromkeys(connection.descriptors, connection)
             self._poller.register(connection.descriptors[1], select.POLLIN)

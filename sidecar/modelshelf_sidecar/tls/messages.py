@@ -5,6 +5,7 @@ import struct
 from enum import IntEnum
 
 BUFFER_BYTES = 512 << 10  # shared by the two, for each connection
+PING = b"?"  # on a helper's standard input, in place of a connection. It sends that back.
 
 _HEAD = struct.Struct("<BIII")
 

@@ -18,7 +18,7 @@ from .messages import Kind
 from .trust import Trust
 
 _MOST_HELPERS = 4  # Together they decrypt faster than the kernel writes to one file.
-_START_SECONDS, _RETRY_SECONDS = 10, 60
+_START_SECONDS, _PING_SECONDS, _RETRY_SECONDS = 10, 5, 60
 _PROGRAM = (
     f"import sys; sys.path.append(sys.argv[1]); from {__package__}.helper import main; main()"
 )
@@ -34,7 +34,7 @@ class HelperLink:
 
     def __init__(self, channel: socket.socket, buffer: memoryview) -> None:
         self._channel, self._buffer = channel, buffer
-        self._fault: TlsFault | None = None
+        self._fault = ""  # A kept exception would form a circle that holds on to the buffer.
 
     def shake_hands(self, host: str, trust: Trust) -> None:
         self._ask(Kind.OPEN, json.dumps([host, trust]).encode())
@@ -58,19 +58,17 @@ class HelperLink:
         """What came before a fault is given first, and the next call raises."""
         reached = start
         if not self._fault:
-            with suppress(
-                BrokenPipeError
-            ):  # The helper has failed to send, and its answer says why.
+            with suppress(BrokenPipeError):  # The helper has failed, and its answer says why.
                 messages.send(self._channel, kind, data, start, end)
             answer, fault, _, reached = messages.receive(self._channel)
-            self._fault = TlsFault(fault.decode()) if answer == Kind.FAILED else None
+            self._fault = fault.decode() if answer == Kind.FAILED else ""
         if self._fault and reached <= start:
-            raise self._fault
+            raise TlsFault(self._fault)
         return reached
 
 
 class _Helper:
-    """It starts when it is first needed, and again if it has died."""
+    """It starts when it is first needed, and again if it has died or is stuck."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -93,6 +91,18 @@ class _Helper:
                     self._stop()
                     self._retry_at = time.monotonic() + _RETRY_SECONDS
             return False
+
+    def stop_if_stuck(self) -> None:
+        with self._lock:
+            if self._running:
+                control = self._running[1]
+                with suppress(OSError):
+                    control.settimeout(_PING_SECONDS)
+                    control.sendall(messages.PING)
+                    if control.recv(1):
+                        return
+                log.warning("a TLS helper process does not answer, so another takes its place")
+                self._stop()
 
     def _start(self) -> socket.socket:
         ours, theirs = socket.socketpair()
@@ -117,8 +127,10 @@ class _Helper:
             process.wait()
 
 
-# Only Linux has shared memory that leaves no file behind and needs no mount.
-_CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 0
+# Only Linux has shared memory that leaves no file behind and needs no mount. A Python that was
+# built for an old glibc, as conda's is, lacks the function even there.
+_CAN_SHARE = hasattr(os, "memfd_create")
+_CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" and _CAN_SHARE else 0
 HELPERS = [_Helper() for _ in range(min(_CORES, _MOST_HELPERS))]
 _in_turn = itertools.cycle(HELPERS)
 
@@ -126,14 +138,31 @@ _in_turn = itertools.cycle(HELPERS)
 def hand_over(
     tcp: socket.socket, host: str, trust: Trust, stall_seconds: float
 ) -> HelperLink | None:
-    """A helper begins TLS on its own copy of the socket. None if no helper can run now."""
+    """A helper begins TLS on its own copy of the socket. None if it cannot.
+
+    The caller's own handshake then has the last word, since the cause may lie with the helper:
+    it reads the files of CAs later than the sidecar did, and they may be gone by then.
+    """
+    helper = next(_in_turn)
+    try:
+        return _link_through(helper, tcp, host, trust, stall_seconds)
+    except TimeoutError:  # The silence is the server's, or the helper's.
+        helper.stop_if_stuck()
+        raise
+    except OSError:
+        return None
+
+
+def _link_through(
+    helper: _Helper, tcp: socket.socket, host: str, trust: Trust, stall_seconds: float
+) -> HelperLink | None:
     ours, theirs = socket.socketpair()
     with ExitStack() as on_failure:
         on_failure.enter_context(ours).settimeout(tcp.gettimeout())
         with theirs, open(os.memfd_create("tls"), "r+b", buffering=0) as memory:
             memory.truncate(messages.BUFFER_BYTES)
             link = HelperLink(ours, memoryview(mmap.mmap(memory.fileno(), messages.BUFFER_BYTES)))
-            if not next(_in_turn).take([tcp.fileno(), theirs.fileno(), memory.fileno()]):
+            if not helper.take([tcp.fileno(), theirs.fileno(), memory.fileno()]):
                 return None
         link.shake_hands(host, trust)
         ours.settimeout(stall_seconds)

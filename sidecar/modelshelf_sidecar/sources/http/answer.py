@@ -51,11 +51,11 @@ class Answer:
 
     def start_of_body(self, size: int = 4096) -> bytes:
         """A body that ends there is read to its end, which lets the connection stay open."""
-        pieces = self.body(size)
-        start = bytes(next(pieces, b""))
-        if len(start) < size or self.headers.get("content-length") == str(size):
-            next(pieces, None)
-        return start
+        start = b""
+        for piece in self.body(size):
+            if len(start := start + piece) > size:
+                break
+        return start[:size]
 
     def _pieces(self, left: int, size: int, ends_at_close: bool = False) -> Iterator[memoryview]:
         buffer, link = self._link.buffer(min(size, left)), self._link
@@ -63,18 +63,18 @@ class Answer:
             wanted = min(len(buffer), left)
             ahead, self._unread = self._unread[:wanted], self._unread[wanted:]
             buffer[: (filled := len(ahead))] = ahead
-            fault: Exception | None = None
+            fault = ""  # A kept exception would form a circle that holds on to the buffer.
             try:
                 while filled < wanted and (count := link.fill(buffer, filled, wanted)):
                     filled += count
             except OSError as error:
-                fault = error
+                fault = name_of(error)
             if filled:
                 yield buffer[:filled]
             if filled < wanted:
                 if ends_at_close and not fault:
                     return
-                raise NoAnswer(name_of(fault) if fault else "the body was cut short")
+                raise NoAnswer(fault or "the body was cut short")
             left -= filled
 
     def _until(self, mark: bytes) -> bytes:
