@@ -14,7 +14,7 @@ from modelshelf import BadRequest, CacheFull, Predictor, UpstreamError
 from modelshelf_sidecar.contract.owner import read_owner
 from support.helpers import MiB, allocated, content, read, reader, until, write
 from support.quick import QUICK
-from support.relay import CUT, STALL, Answer
+from support.relay import CUT, STALL, Answer, Relay
 from support.sidecar import OFTEN, run
 
 pytestmark = pytest.mark.also_on_minio
@@ -123,6 +123,21 @@ class TestALargeFetchResumes:
         assert read(sidecar.path("l")) == self.LARGE
         assert sidecar.client.stats()["bytes_fetched"] <= 12 * MiB + 5
         until(sidecar.is_tidy)
+
+    def test_from_the_start_if_the_server_no_longer_gives_ranges(self, serve, site, background):
+        site.data, relay = self.LARGE["large"], Relay(site.server_port)
+        try:
+            sidecar = serve("--model", f"l={relay.url}/models/large")
+            relay.fault = lambda r: None if r.headers["Range"] == "bytes=0-63" else STALL
+            background(sidecar.load, "l")
+            until(lambda: sidecar.client.stats()["bytes_fetched"] >= 12 * MiB)
+            sidecar.kill()
+            site.has_ranges, relay.fault = False, lambda request: None
+
+            assert sidecar.start().path("l").read_bytes() == site.data
+            assert "cannot serve" not in sidecar.log
+        finally:
+            relay.stop()
 
     def test_through_one_crash_after_another(self, sidecar, relay, interrupt):
         interrupt(sidecar, sidecar.kill)

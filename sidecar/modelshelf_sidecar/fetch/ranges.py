@@ -44,7 +44,7 @@ class RangedCopy:
             await share.run(partial(self._copy_range, start))
 
         try:
-            if self._writer.is_begun:
+            if self._writer.is_begun and self._in_ranges:  # Else a read starts at the first byte.
                 self._reached = await threads.CACHE_FOLDER.run(self._writer.progress)
             if self._file.size <= self._step:
                 await copy(0)
