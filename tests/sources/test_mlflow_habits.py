@@ -16,6 +16,7 @@ from support.helpers import write
 ARTIFACTS = {
     "0/run/artifacts/churn.onnx": b"alone",
     "0/run/artifacts/same/same": b"in a folder",
+    "0/run/artifacts/encoder/notes.txt": b"logged beside it",
     "0/models/old/artifacts/w": b"old",
     "0/models/new/artifacts/w": b"new",
     "0/models/other/artifacts/w": b"other",
@@ -64,6 +65,8 @@ def server(site, monkeypatch, tmp_path):
     ("source", "files"),
     [
         ("runs:/run/model", {"w": b"new"}),
+        ("runs:/run/encoder", {"w": b"other"}),
+        ("runs:/run/encoder/notes.txt", {"notes.txt": b"logged beside it"}),
         ("runs:/run/churn.onnx", {"churn.onnx": b"alone"}),
         ("runs:/run/same", {"same": b"in a folder"}),
     ],

@@ -142,7 +142,6 @@ def artifact_uris(registry: Server, tracking: Server, name: str, version: int) -
 def _in_run(tracking: Server, run_id: str, path: str) -> Iterator[str]:
     """MLflow 3 keeps a logged model apart from its run, and still answers to the run's address."""
     run = tracking.ask("mlflow/runs/get", _OneRun, run_id=run_id).run
-    yield _joined(run.info.artifact_uri, path)
     name, _, below = path.partition("/")
     logged = []
     for output in run.outputs.model_outputs:
@@ -150,6 +149,7 @@ def _in_run(tracking: Server, run_id: str, path: str) -> Iterator[str]:
             logged.append(_logged_model(tracking, output.model_id))
     if named := [model for model in logged if model.name == name]:
         yield _joined(max(named, key=lambda model: model.creation_timestamp_ms).artifact_uri, below)
+    yield _joined(run.info.artifact_uri, path)  # Last, since it may hold only notes on that model.
 
 
 def _logged_model(tracking: Server, model_id: str) -> _LoggedInfo:
