@@ -5,7 +5,6 @@ import itertools
 import os
 import socket
 import ssl
-import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -145,16 +144,13 @@ def test_where_no_helper_can_start_the_read_stays_here(server, trust, monkeypatc
     assert "cannot use a TLS helper process" in caplog.text
 
 
-def test_a_python_without_memfd_create_reads_by_itself(server, trust):
+def test_a_python_without_memfd_create_has_helpers_too(server, trust, monkeypatch):
     """conda's is one."""
-    program = f"""if True:
-        import os
-        del os.memfd_create
-        from {Connections.__module__} import Connections, Trust
-        with Connections({server.url!r}, {trust!r}, None).get("/models/w", {LARGE}) as answer:
-            assert sum(map(len, answer.body(1 << 20))) == 3 << 20"""
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    connections = Connections(server.url, trust, None)
 
-    subprocess.run([sys.executable, "-c", program], check=True)
+    assert (body(connections), len(holders(server))) == (DATA[1 : 3 * MiB + 1], 1)
+    connections.drop_idle()
 
 
 def test_a_bundle_that_is_gone_when_a_helper_needs_it(server, trust):

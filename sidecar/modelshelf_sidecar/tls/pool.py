@@ -1,5 +1,6 @@
 """The sidecar's side of the helpers: it starts them, and hands them connections."""
 
+import ctypes
 import itertools
 import json
 import mmap
@@ -17,6 +18,7 @@ from . import messages
 from .messages import Kind
 from .trust import Trust
 
+_CLOSE_ON_EXEC = 1
 _MOST_HELPERS = 4  # Together they decrypt faster than the kernel writes to one file.
 _START_SECONDS, _PING_SECONDS, _RETRY_SECONDS = 10, 5, 60
 _PROGRAM = (
@@ -127,9 +129,9 @@ class _Helper:
             process.wait()
 
 
-# Only Linux has shared memory that leaves no file behind and needs no mount. A Python that was
-# built for an old glibc, as conda's is, lacks the function even there.
-_CAN_SHARE = hasattr(os, "memfd_create")
+# Only Linux has shared memory that leaves no file behind and needs no mount.
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_CAN_SHARE = hasattr(_LIBC, "memfd_create")
 _CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" and _CAN_SHARE else 0
 HELPERS = [_Helper() for _ in range(min(_CORES, _MOST_HELPERS))]
 _in_turn = itertools.cycle(HELPERS)
@@ -159,7 +161,7 @@ def _link_through(
     ours, theirs = socket.socketpair()
     with ExitStack() as on_failure:
         on_failure.enter_context(ours).settimeout(tcp.gettimeout())
-        with theirs, open(os.memfd_create("tls"), "r+b", buffering=0) as memory:
+        with theirs, open(_shared_memory(), "r+b", buffering=0) as memory:
             memory.truncate(messages.BUFFER_BYTES)
             link = HelperLink(ours, memoryview(mmap.mmap(memory.fileno(), messages.BUFFER_BYTES)))
             if not helper.take([tcp.fileno(), theirs.fileno(), memory.fileno()]):
@@ -168,3 +170,11 @@ def _link_through(
         ours.settimeout(stall_seconds)
         on_failure.pop_all()
     return link
+
+
+def _shared_memory() -> int:
+    """From the C library, since conda's Python is built without `os.memfd_create`."""
+    descriptor: int = _LIBC.memfd_create(b"tls", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
