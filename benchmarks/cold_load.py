@@ -210,7 +210,7 @@ def from_minio(results, scratch):
         ways = {"ours": partial(miss, sidecar, "large")}
         times = alternate(ways | {"s5cmd": partial(fetch, "s5cmd", "models/", "large")}, ROUNDS)
         results.compare(
-            "cold load, 1 GiB from a near MinIO under TLS", times.pop("ours"), times, at_most=1.1
+            "cold load, 1 GiB from a near MinIO, TLS", times.pop("ours"), times, at_most=1.1
         )
 
         files, fetched = {str(n): content(n, MiB) for n in range(100)}, []
