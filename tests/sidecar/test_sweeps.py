@@ -71,13 +71,15 @@ def test_a_thousand_models_cost_five_requests_and_change_within_two(
 
 
 def test_a_sweep_finds_each_kind_of_change(sweeping, bucket, relay):
+    def sweeps_alone_are_enough():
+        relay.requests.clear()
+        let_sweep(relay, 3)
+        return all(map(is_sweep, relay.listings()))
+
     bucket.put({"m01/LABELS/canary": "1", "single.onnx": "one"})
     sweeping.path("m01", version="canary")
     sweeping.path("single")
-    let_sweep(relay, 2)
-    relay.requests.clear()
-    let_sweep(relay, 3)
-    assert all(map(is_sweep, relay.listings()))
+    until(sweeps_alone_are_enough)  # A new model is polled alone until a sweep finds it idle.
 
     bucket.put({f"{name}/2/a": "two" for name in ("m00", "m01", "m02", "m11")})
     bucket.put(
