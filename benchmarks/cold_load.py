@@ -28,7 +28,7 @@ SHAPES = {  # the sizes of each model's files
     "many-x10": [64 * KiB] * 3000,
 }
 KEYS = {f"{s}/1/{n}.bin": size for s, sizes in SHAPES.items() for n, size in enumerate(sizes)}
-RACES = {
+RACES = {  # with their targets under TLS
     "encoder": ("257 MiB in 5 files", 0.7),
     "large": ("1 GiB in 1 file", 0.8),
     "tenant": ("2 MiB in 3 files", 1.0),
@@ -133,14 +133,15 @@ def miss_after_a_pause(sidecar, shape):
     return miss(sidecar, shape)
 
 
-def race(results, sidecar, fetch, shape, condition):
-    what, target = RACES[shape]
+def race(results, sidecar, fetch, shape, condition, target):
     ways = {name: partial(fetch, name, "", shape) for name in PEERS}
     # They take ten to fifty times as long as the others over many files.
     slow = {name: ways.pop(name) for name in ("kserve", "boto3") if shape == "many"}
     times = alternate({"ours": partial(miss, sidecar, shape), **ways}, ROUNDS)
     times |= {name: [way()] for name, way in slow.items()}
-    results.compare(f"cold load, {what}, {condition}", times.pop("ours"), times, at_most=target)
+    results.compare(
+        f"cold load, {RACES[shape][0]}, {condition}", times.pop("ours"), times, at_most=target
+    )
 
 
 def plain_from_afar(results, scratch):
@@ -149,7 +150,7 @@ def plain_from_afar(results, scratch):
         sidecar = stack.enter_context(serving(BUCKET, scratch, env))
         fetch = stack.enter_context(peers(BUCKET, scratch, env))
         for shape in "encoder", "large":
-            race(results, sidecar, fetch, shape, "plain HTTP")
+            race(results, sidecar, fetch, shape, "plain HTTP", 0.7)
 
         # Not under TLS, where a large fetch keeps nginx so busy that it makes any client wait.
         ways = {"ours": partial(miss_beside_a_large_fetch, sidecar)}
@@ -162,8 +163,8 @@ def under_tls_from_afar(results, scratch):
         env = stack.enter_context(under_tls(stack.enter_context(far_store(KEYS))))
         sidecar = stack.enter_context(serving(BUCKET, scratch, env))
         fetch = stack.enter_context(peers(BUCKET, scratch, env))
-        for shape in RACES:
-            race(results, sidecar, fetch, shape, "TLS")
+        for shape, (_, target) in RACES.items():
+            race(results, sidecar, fetch, shape, "TLS", target)
         processor_time(sidecar)
 
         print("\nwith new connections for the files")
