@@ -141,10 +141,21 @@ def site():
 
 
 @pytest.fixture
-def secure_site(monkeypatch, tmp_path):
-    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+def authority(tmp_path):
+    (authority := trustme.CA()).cert_pem.write_to_path(tmp_path / "ca.pem")
+    return authority
+
+
+@pytest.fixture
+def tls(authority):
+    """For a server on loopback."""
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    return tls
+
+
+@pytest.fixture
+def secure_site(tls, monkeypatch, tmp_path):
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "ca.pem"))
     yield from _until_the_end(Site(tls=tls))
 

@@ -1,12 +1,10 @@
 """The habits of AWS itself, and of other stores of its protocol, on stand-ins."""
 
-import ssl
 import subprocess
 import uuid
 from pathlib import Path
 
 import pytest
-import trustme
 import yaml
 from botocore.credentials import CredentialResolver
 
@@ -269,10 +267,8 @@ def test_credentials_are_not_searched_for_again_until_there_is_cause(
 
 
 @pytest.fixture
-def secure_relay(s3, tmp_path):
+def secure_relay(s3, authority, tls, tmp_path):
     """Its authority is in the file that KServe would mount."""
-    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("127.0.0.1").configure_cert(tls)
     authority.cert_pem.write_to_path(tmp_path / "cabundle.crt")
     yield (relay := Relay(s3.port, tls))
     relay.stop()

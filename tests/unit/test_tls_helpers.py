@@ -11,7 +11,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-import trustme
 
 from modelshelf_sidecar.sources.http import connections as dialling
 from modelshelf_sidecar.sources.http.answer import NoAnswer
@@ -26,21 +25,8 @@ LARGE = {"Range": f"bytes=1-{3 * MiB}"}
 
 
 @pytest.fixture
-def authority(tmp_path):
-    (authority := trustme.CA()).cert_pem.write_to_path(tmp_path / "ca.pem")
-    return authority
-
-
-@pytest.fixture
 def trust(authority, tmp_path):
     return Trust(str(tmp_path / "ca.pem"))
-
-
-@pytest.fixture
-def tls(authority):
-    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("127.0.0.1").configure_cert(tls)
-    return tls
 
 
 @pytest.fixture

@@ -84,9 +84,8 @@ def make_server(
             found = await handle(route, parts, asked, transfer)
         except Exception as caught:
             found = error_answer(request, asked.name, error := caught)
-            traceback.clear_frames(
-                caught.__traceback__
-            )  # They hold the body, in a reference cycle.
+            # The frames hold the body, in a reference cycle.
+            traceback.clear_frames(caught.__traceback__)
         finally:
             request_id = observer.id_for(request.headers.get(REQUEST_ID_HEADER) or found.request_id)
             if route and route.is_prediction:

@@ -34,8 +34,7 @@ class RangedCopy:
         self._source, self._file, self._writer, self._count = source, file, writer, count
         self._in_ranges = file.access is Access.RANGES
         even = -(-file.size // (RANGES_AT_ONCE << 20)) << 20  # rounded up to whole MiB
-        step = least if file.size <= least * RANGES_AT_ONCE else min(even, MAX_RANGE)
-        self._step = step if self._in_ranges else file.size
+        self._step = min(max(even, least), MAX_RANGE) if self._in_ranges else file.size
         self._reached: dict[int, int] = {}  # by an earlier sidecar, for each range's start
         self._missing, self._counting = file.size, threading.Lock()
 

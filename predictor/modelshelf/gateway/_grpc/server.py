@@ -100,9 +100,8 @@ class GrpcServer(grpc.GenericRpcHandler):  # type: ignore[misc]
         except Exception as caught:
             said = explained(error := caught, request.name, method)
             status = said.status
-            traceback.clear_frames(
-                caught.__traceback__
-            )  # They hold the body, in a reference cycle.
+            # The frames hold the body, in a reference cycle.
+            traceback.clear_frames(caught.__traceback__)
         finally:
             request_id = self._observer.id_for(request_id)
             if call.handler is model_infer:
